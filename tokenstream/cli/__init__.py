@@ -1,0 +1,48 @@
+"""The `tokenstream` command. Each verb parses, calls one function and prints."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from tokenstream import __version__
+from tokenstream.errors import TokenstreamError
+from tokenstream.terminal import printable
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tokenstream {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Write, check and stream tar shards for training."""
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"{record.levelname.lower()}: {printable(record.getMessage())}"
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PlainFormatter())
+    logging.getLogger("tokenstream").addHandler(handler)
+    try:
+        app(prog_name="tokenstream")
+    except (TokenstreamError, ValueError, TypeError, OSError, ImportError) as error:
+        sys.exit(f"error: {printable(error)}")

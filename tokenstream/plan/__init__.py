@@ -1,0 +1,1 @@
+"""Lengths to order: shuffling, packing, bucketing, mixing and the position. No I/O."""

@@ -1,0 +1,130 @@
+"""Background threads that never hold up Ctrl-C, and counters that they can share."""
+
+import os
+import queue
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_CLOSE_WAIT_SECONDS = 0.5
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class ThreadPool:
+    """A first-in, first-out pool of daemon threads.
+
+    ThreadPoolExecutor joins its threads at exit, so one stalled request would block Ctrl-C.
+    """
+
+    def __init__(self, size: int, name: str) -> None:
+        self._size, self._name, self._pid = size, f"tokenstream-{name}", os.getpid()
+        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._closed = False
+
+    def submit(self, function: Callable[..., R], *args: Any) -> "Future[R]":
+        future: Future[R] = Future()
+        if len(self._threads) < self._size and not self._closed:
+            thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        self._tasks.put((future, function, args))
+        if self._closed:
+            future.cancel()
+        return future
+
+    def close(self) -> None:
+        """Cancel the tasks that have not begun, and wait briefly for the rest."""
+        if self._closed or os.getpid() != self._pid:
+            return
+        self._closed = True
+        self._tasks.put(None)
+        deadline = time.monotonic() + _CLOSE_WAIT_SECONDS
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _work(self) -> None:
+        while task := self._tasks.get():
+            self._run(*task)
+            del task  # An idle thread must not keep its last result alive.
+        self._tasks.put(None)
+
+    def _run(self, future: "Future[Any]", function: Callable[..., Any], args: Any) -> None:
+        if self._closed:
+            future.cancel()
+        elif future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(*args))
+            except BaseException as error:
+                future.set_exception(error)
+
+
+def map_ahead(
+    function: Callable[[T], R], items: Iterable[T], *, threads: int, ahead: int | None = None
+) -> Generator[R, None, None]:
+    """Like `map`, on threads, with at most `ahead` results in the making or waiting."""
+    pool = ThreadPool(threads, "map")
+    pending: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) >= (ahead or 2 * threads):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.close()
+
+
+class Counters:
+    """Named totals. A copy in another process, forked or unpickled, starts from zero."""
+
+    def __init__(self) -> None:
+        self._reset()
+        _live_counters.add(self)
+
+    def add(self, name: str, amount: float = 1) -> None:
+        with self._lock:
+            self._totals[name] = self._totals.get(name, 0) + amount
+
+    def totals(self) -> dict[str, float]:
+        with self._lock:
+            return dict(self._totals)
+
+    def take(self) -> dict[str, float]:
+        """The totals, which then start again from zero."""
+        with self._lock:
+            totals, self._totals = self._totals, {}
+        return totals
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._totals: dict[str, float] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Counters, ()
+
+
+_live_counters: "weakref.WeakSet[Counters]" = weakref.WeakSet()
+
+
+def _reset_counters() -> None:
+    for counters in _live_counters:
+        counters._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_counters)

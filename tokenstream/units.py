@@ -1,0 +1,33 @@
+"""Sizes and counts as people write them."""
+
+import re
+from numbers import Integral
+
+_SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_size(size: int | str, name: str = "size") -> int:
+    """Bytes in `size`: a number, or text such as "256MB" (decimal) or "4GiB" (binary)."""
+    match = _SIZE.fullmatch(str(size).replace("_", ""))
+    if not match:
+        raise ValueError(f"{name} must be a number of bytes or text like '256MB', not {size!r}")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return round(float(number) * (1024.0 if binary else 1000.0) ** power)
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+def whole_number(value: object, name: str, minimum: int = 0) -> int:
+    """`value` as an int, or the error that a wrong argument called `name` deserves."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {value}")
+    return int(value)

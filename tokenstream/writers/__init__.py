@@ -1,0 +1,1 @@
+"""Samples to shards. No torch."""
