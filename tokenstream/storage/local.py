@@ -1,0 +1,169 @@
+"""Local files, read with no layer between the caller and the system call."""
+
+import errno
+import glob as globbing
+import os
+import re
+import secrets
+import stat as modes
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+
+from tokenstream.errors import DamagedError, ExistsError, NotFoundError, StorageError
+from tokenstream.storage.backend import FileInfo, PendingFile
+
+_STREAM_CHUNK = 2**20
+_PARTIAL = re.compile(r"\..*\.[0-9a-f]{8}\.partial", re.DOTALL)
+
+
+def is_partial(name: str) -> bool:
+    return _PARTIAL.fullmatch(name) is not None
+
+
+def read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except OSError as error:
+        raise _failure("read", path, error) from None
+
+
+def read_range(path: str, start: int, end: int) -> tuple[bytes, int]:
+    """The bytes that exist from `start` to `end`, and the size of the file."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            size = os.fstat(descriptor).st_size
+            wanted = max(0, min(end, size) - start)
+            data = os.pread(descriptor, wanted, start) if wanted else b""
+            while len(data) < wanted and (
+                more := os.pread(descriptor, wanted - len(data), start + len(data))
+            ):
+                data += more
+            return data, size
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise _failure("read", path, error) from None
+
+
+def stream(path: str, start: int) -> Generator[bytes, None, None]:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            before = os.fstat(file.fileno())
+            if start:
+                file.seek(start)
+            while chunk := file.read(_STREAM_CHUNK):
+                yield chunk
+            if modes.S_ISREG(before.st_mode) and stat(path) != _info(path, before):
+                raise DamagedError(f"{path} was replaced while it was being read. Start again.")
+    except OSError as error:
+        raise _failure("read", path, error) from None
+
+
+def stat(path: str) -> FileInfo | None:
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:
+            return None
+        raise _failure("read", path, error) from None
+    return None if modes.S_ISDIR(status.st_mode) else _info(path, status)
+
+
+def list_files(folder: str) -> list[FileInfo]:
+    return sorted(_walk(folder, frozenset()))
+
+
+def glob(pattern: str) -> list[FileInfo]:
+    return sorted(filter(None, map(_listed, set(globbing.glob(pattern, recursive=True)))))
+
+
+def remove(path: str) -> None:
+    try:
+        os.unlink(path)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        raise _failure("remove", path, error) from None
+
+
+class LocalFile(PendingFile):
+    """Written under a hidden name beside its target, then renamed."""
+
+    def __init__(self, path: str, *, exclusive: bool = False) -> None:
+        self._path, self._exclusive = path, exclusive
+        folder, name = os.path.split(path)
+        self._partial = os.path.join(folder, f".{name[:50]}.{secrets.token_hex(4)}.partial")
+        try:
+            os.makedirs(folder, exist_ok=True)
+            self._file = open(self._partial, "xb")  # noqa: SIM115
+        except OSError as error:
+            raise _failure("write", path, error) from None
+
+    def write(self, data: bytes | bytearray | memoryview) -> int:
+        try:
+            return self._file.write(data)
+        except OSError as error:
+            self.discard()
+            raise _failure("write", self._path, error) from None
+
+    def commit(self) -> None:
+        try:
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            if self._exclusive:
+                os.link(self._partial, self._path)
+            else:
+                os.replace(self._partial, self._path)
+        except FileExistsError:
+            raise ExistsError(f"{self._path} already exists.") from None
+        except OSError as error:
+            raise _failure("write", self._path, error) from None
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            os.unlink(self._partial)
+        with suppress(OSError):
+            self._file.close()
+
+
+def _walk(folder: str, above: frozenset[tuple[int, int]]) -> Iterator[FileInfo]:
+    try:
+        status = os.stat(folder)
+        entries = list(os.scandir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except OSError as error:
+        raise _failure("list", folder, error) from None
+    if (identity := (status.st_dev, status.st_ino)) in above:  # A link back to an outer folder.
+        return
+    for entry in entries:
+        if entry.is_dir():
+            yield from _walk(entry.path, above | {identity})
+        elif not is_partial(entry.name) and (info := _listed(entry.path)):
+            yield info
+
+
+def _listed(path: str) -> FileInfo | None:
+    """A broken link is listed, so that reading it fails and a shard is not passed over."""
+    info = stat(path)
+    if info is None and os.path.islink(path) and not os.path.exists(path):
+        return FileInfo(path, os.lstat(path).st_size, "")
+    return info
+
+
+def _info(path: str, status: os.stat_result) -> FileInfo:
+    return FileInfo(path, status.st_size, str(status.st_mtime_ns))
+
+
+def _failure(verb: str, path: str, error: OSError) -> StorageError:
+    if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
+        return NotFoundError(f"{path} does not exist.")
+    if verb == "read" and isinstance(error, IsADirectoryError):
+        return NotFoundError(f"{path} is a folder, not a file.")
+    return StorageError(f"Cannot {verb} {path}: {error.strerror or error}.")

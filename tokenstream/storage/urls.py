@@ -1,0 +1,113 @@
+"""URLs and local paths as text. Nothing here touches storage."""
+
+import os
+import re
+from urllib.parse import quote, unquote
+
+_PROTOCOL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]+)(?:://|::(?=.*://))")
+_LOGIN = re.compile(r"(?<=://)[^/?#]*@")
+_WEB = ("http://", "https://")
+
+
+def protocol(url: str) -> str:
+    """The protocol in lower case, or "" for a plain path."""
+    match = _PROTOCOL.match(url)
+    return match[1].lower() if match else ""
+
+
+def is_local(url: str) -> bool:
+    return url.startswith("/") or protocol(url) in ("", "file", "local")
+
+
+def normalize(url: "str | os.PathLike[str]") -> str:
+    """Local paths become absolute plain paths, and a trailing slash is dropped."""
+    text = os.fspath(url)
+    if not isinstance(text, str):
+        raise TypeError(f"A URL must be text or a path, not {type(url).__name__}")
+    if not text:
+        raise ValueError("The URL is empty. Give a path, or a URL such as r2://bucket/prefix.")
+    scheme = protocol(text)
+    if not scheme:
+        return os.path.abspath(os.path.expanduser(text))
+    if is_local(text):
+        return os.path.abspath(os.path.expanduser(_path_of_file_url(text)))
+    path, tail = _split(scheme + text[len(scheme) :])
+    head, separator, rest = path.partition("://")
+    return head + separator + rest.rstrip("/") + tail
+
+
+def join(base: str, *names: str) -> str:
+    path, tail = _split(base)
+    for part in filter(None, names):
+        part = quote(part, safe="/*{},=@+") if base.startswith(_WEB) else part
+        path += part if path.endswith("/") else "/" + part
+    return path + tail
+
+
+def parent(url: str) -> str:
+    if not protocol(url):
+        return os.path.dirname(url)
+    path, tail = _split(url)
+    head, separator, rest = path.partition("://")
+    return head + separator + (rest.rpartition("/")[0] or rest) + tail
+
+
+def name(url: str) -> str:
+    last = _split(url)[0].rpartition("/")[2]
+    return unquote(last) if url.startswith(_WEB) else last
+
+
+def relative(url: str, base: str) -> str:
+    """The name that `join` would add to `base` to give `url`."""
+    path, folder = _split(url)[0], _split(base)[0]
+    folder = folder if folder.endswith("/") else folder + "/"
+    if not path.startswith(folder):
+        raise ValueError(f"{redact(url)} is not inside {redact(base)}")
+    return unquote(path[len(folder) :]) if url.startswith(_WEB) else path[len(folder) :]
+
+
+def redact(url: str) -> str:
+    """`url` without its login and query string, which may hold secrets."""
+    if is_local(url):
+        return url
+    url = _LOGIN.sub("", url)
+    return re.sub(r"(https?://[^?#]*)[?#].*", r"\1", url, flags=re.IGNORECASE | re.DOTALL)
+
+
+def has_glob(url: str) -> bool:
+    path = _split(url)[0]
+    if url.startswith(_WEB):
+        path = path.partition("://")[2].partition("/")[2]  # An IPv6 host has brackets.
+    return re.search(r"[*?]|\[.+\]", path) is not None
+
+
+def expand_braces(url: str) -> list[str]:
+    """The URLs that a pattern such as "shard-{000..127}.tar" or "{a,b}/x.tar" stands for."""
+    if "{" not in url:
+        return [url]
+    from braceexpand import UnbalancedBracesError, braceexpand
+
+    try:
+        return list(braceexpand(url, escape=False))
+    except UnbalancedBracesError:
+        return [url]
+
+
+def _split(url: str) -> tuple[str, str]:
+    """The part that names a file, and what stays at the end: a query, or an outer fsspec URL."""
+    if url.startswith(_WEB):
+        path, mark, rest = url.partition("?")
+    elif (start := url.find("://")) > 0 and "://" in url[start + 3 :].partition("::")[2]:
+        cut = url.index("::", start)
+        path, mark, rest = url[:cut], "", url[cut:]
+    else:
+        return url, ""
+    return path, mark + rest
+
+
+def _path_of_file_url(url: str) -> str:
+    path = url.partition("://")[2]
+    if path.startswith("localhost/"):
+        path = path[len("localhost") :]
+    # Path.as_uri() escapes names and fsspec does not, so the literal name has the first say.
+    return path if os.path.lexists(path) else unquote(path)
