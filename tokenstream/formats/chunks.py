@@ -1,0 +1,63 @@
+"""Exact reads from a stream that arrives in chunks of any size."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+
+class ChunkReader:
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = iter(chunks)
+        self._chunk = b""
+        self._used = 0
+        self.position = 0
+
+    def read(self, size: int) -> bytes:
+        """The next `size` bytes; fewer only where the stream ends."""
+        data = self._chunk[self._used : self._used + size]
+        self._used += len(data)
+        if len(data) < size:
+            parts, missing = [data], size - len(data)
+            while missing and (chunk := next(self._chunks, None)) is not None:
+                parts.append(chunk[:missing])
+                self._chunk, self._used = chunk, len(parts[-1])
+                missing -= self._used
+            data = b"".join(parts)
+        self.position += len(data)
+        return data
+
+    def skip(self, size: int) -> bool:
+        """Pass over `size` bytes in bounded memory. False if the stream ended first."""
+        while size > 0 and (data := self.read(min(size, 1 << 20))):
+            size -= len(data)
+        return size == 0
+
+
+class Recorder:
+    """Passes chunks through, and keeps their bytes until they are taken."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = chunks
+        self._kept: deque[memoryview] = deque()
+        self._recording = True
+        self.taken = 0
+        self.seen = 0
+
+    def __iter__(self) -> Iterator[bytes]:
+        for chunk in self._chunks:
+            self.seen += len(chunk)
+            if self._recording:
+                self._kept.append(memoryview(chunk))
+            yield chunk
+
+    def take(self, end: int) -> Iterator[memoryview]:
+        """The bytes from the end of the last take up to the stream's offset `end`."""
+        while self.taken < end:
+            chunk, wanted = self._kept.popleft(), end - self.taken
+            if len(chunk) > wanted:
+                self._kept.appendleft(chunk[wanted:])
+            self.taken += min(len(chunk), wanted)
+            yield chunk[:wanted]
+
+    def stop(self) -> None:
+        self._recording = False
+        self._kept.clear()

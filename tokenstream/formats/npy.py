@@ -1,0 +1,158 @@
+"""npy and npz bytes, read without pickle and with the offset of each array's data."""
+
+import ast
+import io
+import math
+import struct
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenstream.errors import DamagedError, DataError
+from tokenstream.formats import limits
+
+MAGIC = b"\x93NUMPY"
+
+_LOCAL = struct.Struct("<4s5H3I2H")
+_CENTRAL = struct.Struct("<4s6H3I5H2I")
+_END = struct.Struct("<4s4H2IH")
+_UTF8_NAMES = 0x800
+_EPOCH = 0x21  # 1980-01-01, the first date that zip can hold
+_ZIP64 = 0xFFFFFFFF
+
+
+class StoredArray(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    fortran: bool
+    data: memoryview
+    offset: int | None  # of `data` in the file; None if it had to be inflated
+
+    def load(self, what: str) -> NDArray[Any]:
+        """A read-only view of the values."""
+        if self.dtype.hasobject:
+            raise DataError(
+                f"{what} holds pickled Python objects, which are never loaded. "
+                "Save it again with numbers or strings only."
+            )
+        order: Any = "F" if self.fortran else "C"
+        return np.ndarray(self.shape, self.dtype, self.data, order=order)
+
+
+def read_npy(data: bytes | memoryview, what: str, offset: int | None = 0) -> StoredArray:
+    view = memoryview(data)
+    if len(view) < 10 or view[:6] != MAGIC or view[6] not in (1, 2, 3):
+        raise _damaged(what, "is not an npy array")
+    header_start = 10 if view[6] == 1 else 12
+    start = header_start + int.from_bytes(view[8:header_start], "little")
+    if start > 1024:
+        limits.HEADER.check(start, f"{what}: its npy header")
+    parsed = _parse_header(bytes(view[header_start:start]), view[6] == 3)
+    if parsed is None:
+        raise _damaged(what, "has a malformed npy header")
+    dtype, shape, fortran = parsed
+    size = math.prod(shape) * dtype.itemsize
+    if not dtype.hasobject and size != len(view) - start:
+        raise _damaged(what, f"has {len(view) - start:,} bytes of values, not {size:,}")
+    return StoredArray(
+        dtype, shape, fortran, view[start:], None if offset is None else offset + start
+    )
+
+
+@lru_cache(maxsize=8192)
+def _parse_header(text: bytes, utf8: bool) -> tuple[np.dtype[Any], tuple[int, ...], bool] | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Damaged text can draw syntax and dtype warnings.
+            fields = ast.literal_eval(text.decode("utf-8" if utf8 else "latin-1").strip())
+            dtype = np.lib.format.descr_to_dtype(fields["descr"])
+        shape, fortran = fields["shape"], fields["fortran_order"]
+        np.broadcast_to(np.zeros((), dtype), shape)  # NumPy's own check of the shape
+    except Exception:  # Both parsers raise many types on text that is not theirs.
+        return None
+    return (dtype, shape, fortran) if type(shape) is tuple and type(fortran) is bool else None
+
+
+def read_npz(data: bytes | memoryview, what: str) -> dict[str, StoredArray]:
+    """Each array of a stored or deflated npz, checked against the zip's CRCs."""
+    try:
+        return {
+            name.removesuffix(".npy"): read_npy(content, f"{what}, array {name!r},", offset)
+            for name, content, offset in _zip_entries(memoryview(data), what)
+        }
+    except (struct.error, zlib.error, ValueError, OverflowError) as error:
+        raise _damaged(what, f"is not a whole npz file ({error})") from None
+
+
+def _zip_entries(view: memoryview, what: str) -> Iterator[tuple[str, memoryview, int | None]]:
+    end = len(view) - _END.size
+    if view[end : end + 4] != b"PK\5\6":
+        end = bytes(view).rindex(b"PK\5\6")
+    *_, count, directory_size, at, _ = _END.unpack_from(view, end)
+    directory_end, budget = at + directory_size, limits.MEMBER.value()
+    for _ in range(count):
+        entry = _CENTRAL.unpack_from(view, at)
+        method, crc, stored_size, size, name_size, extra_size, comment_size = entry[4], *entry[7:13]
+        name = bytes(view[at + _CENTRAL.size : at + _CENTRAL.size + name_size])
+        at += _CENTRAL.size + name_size + extra_size + comment_size
+        if _ZIP64 in (stored_size, size, entry[16]):
+            raise DataError(f"{what} is a zip64 file, which is not read. Save smaller arrays.")
+        local = _LOCAL.unpack_from(view, entry[16])
+        name_start = entry[16] + _LOCAL.size
+        if entry[0] != b"PK\1\2" or view[name_start : name_start + local[9]] != name:
+            raise ValueError("its directory does not match its entries")
+        start = name_start + local[9] + local[10]
+        content = view[start : start + stored_size]
+        if (budget := budget - size) < 0:
+            limits.MEMBER.check(limits.MEMBER.value() - budget, f"{what}, once inflated,")
+        if method == 8:
+            content = memoryview(zlib.decompressobj(-15).decompress(content, size + 1))
+        elif method != 0:
+            raise ValueError(f"zip method {method} is not read")
+        if len(content) != size or zlib.crc32(content) != crc:
+            raise ValueError(f"{name!r} fails its CRC")
+        yield name.decode("utf-8"), content, None if method else start
+    if at != directory_end:
+        raise ValueError("its directory has the wrong size")
+
+
+@lru_cache(maxsize=8192)
+def npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    descr = np.lib.format.dtype_to_descr(dtype)
+    text = f"{{'descr': {descr!r}, 'fortran_order': False, 'shape': {shape}, }}"
+    if not text.isascii() or len(text) > 60_000:
+        buffer = io.BytesIO()
+        np.save(buffer, np.empty(shape, dtype))
+        return buffer.getvalue()[: buffer.tell() - math.prod(shape) * dtype.itemsize]
+    padded = (text + " " * (-(len(text) + 11) % 64) + "\n").encode()
+    return MAGIC + b"\1\0" + len(padded).to_bytes(2, "little") + padded
+
+
+def write_npy(array: NDArray[Any]) -> bytes:
+    return npy_header(array.dtype, array.shape) + array.tobytes()
+
+
+def write_npz(arrays: Sequence[tuple[str, NDArray[Any]]]) -> tuple[bytes, list[int]]:
+    """An uncompressed npz with no timestamps, and the offset of each array's data in it."""
+    body, directory, offsets, size = [], b"", [], 0
+    for name, array in arrays:
+        label, content = name.encode() + b".npy", write_npy(array)
+        if size + len(content) >= _ZIP64:
+            raise ValueError("One npz holds less than 4 GiB. Split the sample.")
+        crc, length = zlib.crc32(content), len(content)
+        shared = (20, _UTF8_NAMES, 0, 0, _EPOCH, crc, length, length, len(label), 0)
+        body += _LOCAL.pack(b"PK\3\4", *shared), label, content
+        directory += _CENTRAL.pack(b"PK\1\2", 20, *shared, 0, 0, 0, 0, size) + label
+        size += _LOCAL.size + len(label) + length
+        offsets.append(size - array.nbytes)
+    end = _END.pack(b"PK\5\6", 0, 0, len(arrays), len(arrays), len(directory), size, 0)
+    return b"".join((*body, directory, end)), offsets
+
+
+def _damaged(what: str, cause: str) -> DamagedError:
+    return DamagedError(f"{what} {cause}. Restore the file from a copy, or write it again.")

@@ -1,0 +1,158 @@
+"""Tar headers: written as ustar or PAX, read as V7, ustar, GNU or PAX.
+
+`tarfile` ends without an error when a stream is cut at a header, and is several times slower.
+"""
+
+import tarfile
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tokenstream.errors import DamagedError
+from tokenstream.formats import limits
+from tokenstream.formats.chunks import ChunkReader
+
+RECORD = 512
+END = bytes(2 * RECORD)
+
+_ZEROS = bytes(RECORD)
+_OWNER = b"0000644\0" + b"0000000\0" * 2
+_MTIME = b"00000000000\0"
+_TAIL = (b"0" + bytes(100) + b"ustar\x0000").ljust(RECORD - 156, b"\0")
+_FIXED_SUM = sum(_OWNER + _MTIME + b" " * 8 + _TAIL)
+_FILE_TYPES = b"0\x007"
+_TYPES_WITHOUT_DATA = b"123456"
+_EXTENSION_TYPES = b"xXgLK"
+
+
+def header(name: str, size: int) -> bytes:
+    """The header of a regular file. It holds no time or owner, so equal input gives equal bytes."""
+    if len(name) > 100 or not name.isascii() or size >= 8**11:
+        info = tarfile.TarInfo(name)
+        info.size = size
+        return info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+    encoded, length = name.encode(), b"%011o\0" % size
+    checksum = b"%06o\0 " % (_FIXED_SUM + _byte_sum(encoded + length))
+    return b"".join((encoded.ljust(100, b"\0"), _OWNER, length, _MTIME, checksum, _TAIL))
+
+
+def padding(size: int) -> bytes:
+    return _ZEROS[: -size % RECORD]
+
+
+def is_header(record: bytes) -> bool:
+    """Whether `record` is a whole header with the right checksum."""
+    try:
+        stated = int(record[148:156].split(b"\0", 1)[0], 8)
+    except ValueError:
+        return False
+    total = _byte_sum(record[:148]) + _byte_sum(record[156:334]) + _byte_sum(record[334:]) + 256
+    # Some old programs summed signed bytes.
+    return len(record) == RECORD and (
+        stated == total or stated == total - 256 * sum(byte > 127 for byte in record)
+    )
+
+
+def _byte_sum(data: bytes) -> int:
+    """The sum of at most 256 bytes, which Adler-32 holds in its low half."""
+    return (zlib.adler32(data) & 0xFFFF) - 1
+
+
+class Member(NamedTuple):
+    name: str
+    data: bytes
+    offset: int  # of the data, in the uncompressed tar
+    kind: str = "file"  # or "link" or "sparse", which come without their data
+
+    @property
+    def end(self) -> int:
+        return self.offset + len(self.data) + -len(self.data) % RECORD
+
+
+def read_members(chunks: Iterable[bytes], where: str) -> Iterator[Member]:
+    """The files and links of an uncompressed tar. Raises unless the tar is whole."""
+    stream = ChunkReader(chunks)
+    largest = limits.MEMBER.value()
+    extended: dict[bytes, bytes] = {}
+    ended = False
+
+    def damaged(cause: str) -> DamagedError:
+        return DamagedError(f"{where} {cause}. Restore the shard from a copy, or write it again.")
+
+    # Reading goes on past the end marker: joined tars have several, and a wiped header fakes one.
+    while record := stream.read(RECORD):
+        if record == _ZEROS[: len(record)]:
+            ended = ended or (len(record) == RECORD and not extended)
+            continue
+        ended, start = False, stream.position - len(record)
+        if not is_header(record):
+            raise damaged(
+                f"has a cut or damaged tar header at byte {start:,}"
+                if start
+                else "does not begin with a whole tar header: it is damaged, or not a tar"
+            )
+        kind = record[156]
+        try:
+            size = 0 if kind in _TYPES_WITHOUT_DATA else _number(record[124:136])
+            if kind in _EXTENSION_TYPES:
+                limits.HEADER.check(size, f"{where}: the extended header at byte {start:,}")
+                extended.update(_extension(kind, stream.read(size)))
+                stream.skip(-size % RECORD)
+                continue
+            if b"size" in extended and kind not in _TYPES_WITHOUT_DATA:
+                size = int(extended[b"size"])
+            if size < 0:
+                raise ValueError("a negative size")
+        except ValueError as error:
+            raise damaged(f"has a malformed tar header at byte {start:,} ({error})") from None
+
+        name = _name(record, extended)
+        sparse = kind == ord("S") or any(key.startswith(b"GNU.sparse.") for key in extended)
+        extended.clear()
+        if kind in _FILE_TYPES and not sparse and not name.endswith("/"):
+            if size > largest:
+                limits.MEMBER.check(size, f"{where}: the member {name!r}")
+            offset, data = stream.position, stream.read(size)
+            if len(data) < size or not stream.skip(-size % RECORD):
+                raise damaged(f"is cut short inside {name!r}, at byte {stream.position:,}")
+            yield Member(name, data, offset)
+            continue
+        more_sparse_maps = kind == ord("S") and record[482] != 0
+        while more_sparse_maps:
+            more_sparse_maps = any(stream.read(RECORD)[504:505])
+        if not stream.skip(size + -size % RECORD):
+            raise damaged(f"is cut short inside {name!r}, at byte {stream.position:,}")
+        if sparse or kind in b"12":
+            yield Member(name, b"", stream.position, "sparse" if sparse else "link")
+    if not ended:
+        raise damaged(f"is cut short: it ends at byte {stream.position:,} with no end marker")
+
+
+def _number(field: bytes) -> int:
+    if field[0] == 0x80:  # GNU's base-256 form
+        return int.from_bytes(field[1:], "big")
+    return int(field.split(b"\0", 1)[0].strip() or b"0", 8)
+
+
+def _name(record: bytes, extended: dict[bytes, bytes]) -> str:
+    name = extended.get(b"GNU.sparse.name") or extended.get(b"path")
+    if not name:
+        name = record[:100].split(b"\0", 1)[0]
+        if record[345] and record[257:263] == b"ustar\0":
+            name = record[345:500].split(b"\0", 1)[0] + b"/" + name
+    return name.decode("utf-8", "surrogateescape")
+
+
+def _extension(kind: int, data: bytes) -> dict[bytes, bytes]:
+    """What an extended header says about the member after it."""
+    if kind == ord("L"):
+        return {b"path": data.split(b"\0", 1)[0]}
+    fields, start = {}, 0
+    while kind in b"xX" and data[start : start + 1] not in (b"", b"\0"):
+        space = data.index(b" ", start)
+        end = start + int(data[start:space])
+        if end <= space or data[end - 1 : end] != b"\n":
+            raise ValueError("a PAX record of the wrong length")
+        key, value = data[space + 1 : end - 1].split(b"=", 1)
+        fields[key], start = value, end
+    return fields

@@ -1,0 +1,73 @@
+"""Which source each row of a mixture comes from.
+
+Row i takes the source whose share of [0, 1) holds the fractional part of i times the golden ratio.
+That keeps shares even over any stretch of rows, and lets a source's rows be counted, not replayed.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from fractions import Fraction
+from itertools import accumulate
+
+from tokenstream.plan.shuffle import GOLDEN_64
+
+_ONE = 1 << 64
+
+
+class Picker:
+    def __init__(self, weights: Sequence[float | Fraction]) -> None:
+        totals = list(accumulate(map(Fraction, weights)))
+        self._edges = [0, *(int(total / totals[-1] * _ONE) for total in totals)]
+
+    def source(self, row: int) -> int:
+        return bisect_right(self._edges, row * GOLDEN_64 % _ONE) - 1
+
+    def count(self, source: int, stop: int, lane: int = 0, lanes: int = 1) -> int:
+        """How many of the rows `range(lane, stop, lanes)` come from `source`."""
+        rows = max(0, -((lane - stop) // lanes))
+        step, first = lanes * GOLDEN_64 % _ONE, lane * GOLDEN_64 % _ONE
+        # x mod 1 is at least `edge` exactly when adding 1 - edge carries into the whole part.
+        low, high = (
+            _floor_sum(rows, step, first + _ONE - edge, _ONE)
+            for edge in self._edges[source : source + 2]
+        )
+        return low - high
+
+    def rows_to_cover(self, sizes: Sequence[int], lanes: int) -> int:
+        """The fewest rows in which each source gives all of its `sizes[source]` rows."""
+
+        def covers(stop: int, source: int, lane: int) -> bool:
+            needed = len(range(lane, sizes[source], lanes))
+            return self.count(source, stop, lane, lanes) >= needed
+
+        def estimate(source: int) -> Fraction:
+            return Fraction(sizes[source], max(1, self._edges[source + 1] - self._edges[source]))
+
+        rows = 1
+        # Slowest source first: the others then pass with one check for each lane.
+        for source in sorted(range(len(sizes)), key=estimate, reverse=True):
+            for lane in range(lanes):
+                if covers(rows, source, lane):
+                    continue
+                step = 1
+                while not covers(rows + step, source, lane):
+                    rows, step = rows + step, 2 * step
+                while step > 1:
+                    step //= 2
+                    if not covers(rows + step, source, lane):
+                        rows += step
+                rows += 1
+        return rows
+
+
+def _floor_sum(count: int, slope: int, offset: int, divisor: int) -> int:
+    """The sum of (slope * k + offset) // divisor for k below `count`, by Euclid's algorithm."""
+    total = 0
+    while count:
+        whole_slope, slope = divmod(slope, divisor)
+        whole_offset, offset = divmod(offset, divisor)
+        total += whole_slope * (count * (count - 1) // 2) + whole_offset * count
+        # What is left counts lattice points under a line: count them along the other axis.
+        count, offset = divmod(slope * count + offset, divisor)
+        slope, divisor = divisor, slope
+    return total
