@@ -47,7 +47,13 @@ _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 _LONGEST_LITERAL = 32
 
 
-def read_text(source: ByteSource, name: str, *, encoding: str | None = None) -> Iterator[str]:
+def read_text(
+    source: ByteSource,
+    name: str,
+    *,
+    encoding: str | None = None,
+    remedy: str = "Save the file as UTF-8.",
+) -> Iterator[str]:
     """The text in pieces, with every line ending as "\\n".
 
     A byte order mark decides the encoding. Without one it is `encoding`, or else UTF-8 or UTF-16.
@@ -64,7 +70,7 @@ def read_text(source: ByteSource, name: str, *, encoding: str | None = None) -> 
             line += error.object[: error.start].count(b"\n")
             raise DataError(
                 f"{name}, line {line}: the byte 0x{error.object[error.start]:02x} is not valid "
-                f"{error.encoding.upper()} ({error.reason}). Save the file as UTF-8."
+                f"{error.encoding.upper()} ({error.reason}). {remedy}"
             ) from None
         line += text.count("\n")
         if text:

@@ -1,0 +1,219 @@
+"""Tokenizers behind one small interface: `bytes`, and any from Hugging Face."""
+
+import json
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import xxhash
+import zstandard
+from numpy.typing import NDArray
+
+from tokenstream.errors import NotFoundError, require
+
+Ids = NDArray[np.integer[Any]]
+Mask = NDArray[np.bool_]
+Span = tuple[int, int]  # Characters from the first up to the second.
+
+# A text is encoded in pieces, since the library needs over 100 bytes of memory a character.
+_PIECE_CHARACTERS = 100_000
+_PIECES_AT_ONCE = 32
+_CONTEXT_CHARACTERS = 200
+_WORD_END = re.compile(r"(?<=\w)[\s。]")
+
+
+class Tokenizer(ABC):
+    """Picklable and cheap to send to a worker."""
+
+    name: str
+    digest: str  # Changes when the ids could.
+    eos_id: int | None
+    bos_id: int | None = None  # Only where the tokenizer puts one before every text.
+    named_tokens: Mapping[str, str]  # Such as "eos_token", for chat templates.
+    added_tokens: Sequence[str]
+    chat_template: str | Mapping[str, str] | None = None
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        """The ids of each text, with no special tokens added."""
+
+    @abstractmethod
+    def decode(self, ids: Iterable[int]) -> str: ...
+
+    def encode_marked(self, texts: Sequence[tuple[str, Sequence[Span]]]) -> list[tuple[Ids, Mask]]:
+        """The ids of each text, and which of them overlap one of its spans."""
+        results = []
+        for text, spans in texts:
+            ids, *prefixes = self.encode([text, *(text[:at] for span in spans for at in span)])
+            mask = np.zeros(len(ids), bool)
+            for before, through in zip(prefixes[::2], prefixes[1::2], strict=True):
+                mask[len(os.path.commonprefix([list(before), list(ids)])) : len(through)] = True
+            results.append((ids, mask))
+        return results
+
+
+def load_tokenizer(tokenizer: Any) -> Tokenizer:
+    """From "bytes", a Hugging Face name, folder or tokenizer.json, or a loaded tokenizer."""
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer
+    if isinstance(tokenizer, str | os.PathLike):
+        name = os.fspath(tokenizer)
+        if name == "bytes":
+            return ByteTokenizer()
+        tokenizer = _from_pretrained(os.path.expanduser(name))
+    elif hasattr(tokenizer, "special_tokens_map"):
+        name = tokenizer.name_or_path or type(tokenizer).__name__
+    else:
+        raise TypeError(
+            "tokenizer must be 'bytes', a Hugging Face name or folder, or a transformers "
+            f"tokenizer, not {type(tokenizer).__name__}"
+        )
+    fast = getattr(tokenizer, "is_fast", False)
+    return (_RustTokenizer if fast else _PythonTokenizer)(tokenizer, name)
+
+
+def _from_pretrained(name: str) -> Any:
+    transformers = require("transformers", "text")
+    if os.path.isfile(name):
+        name = os.path.dirname(os.path.abspath(name))
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # It raises many types, the bare Exception among them.
+        cause = str(error).strip().partition("\n")[0]
+        raise NotFoundError(
+            f"Cannot load the tokenizer {name!r}. Give a Hugging Face name such as "
+            f"'openai-community/gpt2', a folder from save_pretrained(), or 'bytes'. ({cause})"
+        ) from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise NotFoundError(f"{name!r} holds no vocabulary. Save one there with save_pretrained().")
+    return tokenizer
+
+
+class ByteTokenizer(Tokenizer):
+    """UTF-8 bytes as ids 0 to 255, and 256 for the end of a document or turn."""
+
+    _END = "<|end|>"
+
+    def __init__(self) -> None:
+        self.name = self.digest = "bytes"
+        self.eos_id = 256
+        self.named_tokens, self.added_tokens = {"eos_token": self._END}, [self._END]
+        self.chat_template = "plain"
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def encode_marked(self, texts: Sequence[tuple[str, Sequence[Span]]]) -> list[tuple[Ids, Mask]]:
+        results: list[tuple[Ids, Mask]] = []
+        for text, spans in texts:
+            cuts = pairwise([0, *(at for span in spans for at in span), len(text)])
+            # UTF-8 never holds 0xFF, so that can stand for the end token.
+            parts = [text[a:b].encode().replace(self._END.encode(), b"\xff") for a, b in cuts]
+            ids = np.frombuffer(b"".join(parts), np.uint8).astype(np.uint16)
+            ids[ids == 0xFF] = 256
+            mask = np.repeat(np.arange(len(parts)) % 2 == 1, [len(part) for part in parts])
+            results.append((ids, mask))
+        return results
+
+    def decode(self, ids: Iterable[int]) -> str:
+        pieces = (bytes([i]) if 0 <= i < 256 else self._END.encode() for i in map(int, ids))
+        return b"".join(pieces).decode(errors="replace")
+
+
+class _HuggingFaceTokenizer(Tokenizer):
+    def __init__(self, tokenizer: Any, name: str) -> None:
+        self.name, self.chat_template = name, tokenizer.chat_template
+        self.named_tokens = {
+            key: token for key, token in tokenizer.special_tokens_map.items() if type(token) is str
+        }
+        self.added_tokens = sorted({*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens})
+        bare = tokenizer.encode("a", add_special_tokens=False)
+        wrapped = tokenizer.encode("a")
+        self.bos_id = wrapped[0] if wrapped[:1] != bare[:1] else None
+        self.eos_id = tokenizer.eos_token_id
+        if self.eos_id is None and wrapped[-1:] != bare[-1:]:
+            self.eos_id = wrapped[-1]
+
+    def _digest_with(self, vocabulary: bytes) -> str:
+        settings = json.dumps([self.bos_id, self.eos_id, self.named_tokens], sort_keys=True)
+        return xxhash.xxh3_64_hexdigest(settings.encode() + vocabulary)
+
+
+class _PythonTokenizer(_HuggingFaceTokenizer):
+    def __init__(self, tokenizer: Any, name: str) -> None:
+        super().__init__(tokenizer, name)
+        self._tokenizer = tokenizer
+        self.digest = self._digest_with(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode())
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        encode = self._tokenizer.encode
+        return [
+            np.array(encode(t, add_special_tokens=False, verbose=False), np.uint32) for t in texts
+        ]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return str(self._tokenizer.decode([int(i) for i in ids]))
+
+
+class _RustTokenizer(_HuggingFaceTokenizer):
+    """Holds only the definition, so that workers import neither transformers nor torch."""
+
+    def __init__(self, tokenizer: Any, name: str) -> None:
+        super().__init__(tokenizer, name)
+        definition = json.loads(tokenizer.backend_tokenizer.to_str())
+        definition.update(truncation=None, padding=None, post_processor=None)
+        text = json.dumps(definition).encode()
+        self._definition, self.digest = zstandard.compress(text), self._digest_with(text)
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        short = iter(self._encode([text for text in texts if len(text) <= _PIECE_CHARACTERS]))
+        return [next(short) if len(t) <= _PIECE_CHARACTERS else self._encode_long(t) for t in texts]
+
+    def encode_marked(self, texts: Sequence[tuple[str, Sequence[Span]]]) -> list[tuple[Ids, Mask]]:
+        encodings = _backend(self._definition).encode_batch([text for text, _ in texts])
+        results: list[tuple[Ids, Mask]] = []
+        for encoding, (_, spans) in zip(encodings, texts, strict=True):
+            starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+            mask = np.zeros(len(starts), bool)
+            for start, end in spans:
+                mask |= (ends > start) & (starts < end)
+            results.append((np.array(encoding.ids, np.uint32), mask))
+        return results
+
+    def decode(self, ids: Iterable[int]) -> str:
+        backend = _backend(self._definition)
+        return str(backend.decode([int(i) for i in ids], skip_special_tokens=False))
+
+    def _encode(self, texts: Sequence[str]) -> list[Ids]:
+        backend = _backend(self._definition)
+        encode = getattr(backend, "encode_batch_fast", backend.encode_batch)
+        return [np.array(encoding.ids, np.uint32) for encoding in encode(texts)]
+
+    def _encode_long(self, text: str) -> Ids:
+        """Each piece is encoded behind the text before it, whose ids are then taken off."""
+        cuts = [0]
+        while word_end := _WORD_END.search(text, cuts[-1] + _PIECE_CHARACTERS):
+            cuts.append(word_end.start())
+        spans = [(max(0, a - _CONTEXT_CHARACTERS), a, b) for a, b in pairwise([*cuts, len(text)])]
+        parts = []
+        for first in range(0, len(spans), _PIECES_AT_ONCE):
+            group = spans[first : first + _PIECES_AT_ONCE]
+            contexts = self._encode([text[lead:start] for lead, start, _ in group])
+            pieces = self._encode([text[lead:end] for lead, _, end in group])
+            for context, piece in zip(contexts, pieces, strict=True):
+                if not np.array_equal(piece[: len(context)], context):  # A token spans the cut.
+                    return self._encode([text])[0]
+                parts.append(piece[len(context) :])
+        return np.concatenate(parts)
+
+
+@lru_cache(maxsize=2)
+def _backend(definition: bytes) -> Any:
+    return require("tokenizers", "text").Tokenizer.from_str(
+        zstandard.decompress(definition).decode()
+    )
