@@ -52,7 +52,8 @@ class Tokenizer(ABC):
             ids, *prefixes = self.encode([text, *(text[:at] for span in spans for at in span)])
             mask = np.zeros(len(ids), bool)
             for before, through in zip(prefixes[::2], prefixes[1::2], strict=True):
-                mask[len(os.path.commonprefix([list(before), list(ids)])) : len(through)] = True
+                shared = np.cumprod(before[: len(ids)] == ids[: len(before)]).sum()
+                mask[shared : len(through)] = True
             results.append((ids, mask))
         return results
 

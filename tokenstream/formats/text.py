@@ -10,31 +10,24 @@ import io
 import json
 import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any, BinaryIO
 
-import zstandard
-
 from tokenstream.errors import DamagedError, DataError
+from tokenstream.formats.compression import decompress_stream
 
 ByteSource = BinaryIO | Iterable[bytes]
 
 _CHUNK_BYTES = 1 << 20
-_FEED_BYTES = 1 << 13  # zstd's decoder has no output limit, so its input is kept small.
 _SNIFF_BYTES = 1024
-_DECOMPRESSORS: list[tuple[bytes, str, Callable[[], Any]]] = [
-    (rb"\x1f\x8b", "gzip", lambda: zlib.decompressobj(wbits=31)),
-    (
-        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
-        "zstd",
-        lambda: zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj(),
-    ),
-    (rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", "bzip2", bz2.BZ2Decompressor),
-    (rb"\xfd7zXZ\x00", "xz", lzma.LZMADecompressor),
-]
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    "xz": rb"\xfd7zXZ\x00",
+}
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16, whose mark is a prefix of it.
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -219,7 +212,7 @@ def encoding_of(head: bytes, stated: str | None = None) -> str:
 
 
 def compression_of(head: bytes) -> str | None:
-    return next((kind for magic, kind, _ in _DECOMPRESSORS if re.match(magic, head)), None)
+    return next((kind for kind, magic in _COMPRESSIONS.items() if re.match(magic, head)), None)
 
 
 def decompressed(source: ByteSource, name: str) -> Iterator[bytes]:
@@ -227,10 +220,10 @@ def decompressed(source: ByteSource, name: str) -> Iterator[bytes]:
     if hasattr(source, "read"):
         source = iter(partial(source.read, _CHUNK_BYTES), b"")
     head, chunks = peek(source)
-    for magic, kind, new_decoder in _DECOMPRESSORS:
-        if re.match(magic, head):
-            return _inflate(chunks, name, kind, new_decoder)
-    return chunks
+    kind = compression_of(head)
+    if kind in ("bzip2", "xz"):
+        return _unpack(chunks, kind, name)
+    return decompress_stream(chunks, kind, name) if kind else chunks
 
 
 def peek(source: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
@@ -241,22 +234,17 @@ def peek(source: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
     return bytes(head[:_SNIFF_BYTES]), chain(iter([head] if head else []), chunks)
 
 
-def _inflate(
-    chunks: Iterator[bytes], name: str, kind: str, new_decoder: Callable[[], Any]
-) -> Iterator[bytes]:
-    decoder = None
-    for chunk in chunks:
-        for start in range(0, len(chunk), _FEED_BYTES):
-            data = chunk[start : start + _FEED_BYTES]
-            while data := data if decoder else data.lstrip(b"\0"):  # Members may be padded.
-                decoder = decoder or new_decoder()
-                try:
-                    plain = decoder.decompress(data)
-                except (zlib.error, zstandard.ZstdError, lzma.LZMAError, OSError) as error:
-                    raise DamagedError(
-                        f"{name} holds damaged {kind} data ({error}). Copy it again."
-                    ) from None
-                yield plain
+def _unpack(chunks: Iterator[bytes], kind: str, name: str) -> Iterator[bytes]:
+    # bz2.open and lzma.open would take a damaged later member for the end of the file.
+    decoder: bz2.BZ2Decompressor | lzma.LZMADecompressor | None = None
+    try:
+        for data in chunks:
+            while data or (decoder and not decoder.needs_input):
+                if decoder is None:
+                    decoder = bz2.BZ2Decompressor() if kind == "bzip2" else lzma.LZMADecompressor()
+                yield decoder.decompress(data, _CHUNK_BYTES)
                 data, decoder = (decoder.unused_data, None) if decoder.eof else (b"", decoder)
+    except (lzma.LZMAError, OSError) as error:
+        raise DamagedError(f"{name} holds damaged {kind} data ({error}). Copy it again.") from None
     if decoder:
         raise DamagedError(f"{name} ends in the middle of its {kind} data. Copy it again.")
