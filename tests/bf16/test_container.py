@@ -42,7 +42,11 @@ def test_every_small_length_round_trips(profile):
 @pytest.mark.parametrize("extra", [-1, 0, 1, 2, 4099])
 def test_lengths_around_a_chunk_round_trip(profile, extra):
     size = bf16.CHUNK_SIZE + extra
-    assert len(round_trip(weights(size // 2 + 1)[:size], profile)) < 0.68 * size
+    data = weights(size // 2 + 1)[:size]
+    container = round_trip(data, profile)
+    assert len(container) < 0.68 * size
+    assert compress_bytes(data, profile, threads=2) == container
+    assert bytes(decompress_bytes(container, profile, "x", threads=2)) == data
 
 
 @pytest.mark.parametrize("corpus", [bytes(2), bytes(100_000), EVERY_PATTERN], ids=len)

@@ -1,8 +1,9 @@
 """The bf16 container: a header, then chunks that each stand alone. docs/bf16.md has the layout."""
 
 import struct
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import xxhash
@@ -10,6 +11,7 @@ import xxhash
 from tokenstream.errors import DamagedError, DataError, check_version
 from tokenstream.formats import bf16_codec as codec
 from tokenstream.formats.bf16_profile import Profile
+from tokenstream.threads import map_ahead
 
 __all__ = ["Profile", "compress_bytes", "decompress_bytes"]
 
@@ -17,6 +19,8 @@ MAGIC = b"TSBF"
 VERSION = 1
 CHUNK_SIZE = 4 << 20
 
+T = TypeVar("T")
+R = TypeVar("R")
 Buffer = bytes | memoryview
 # Gives the next bytes of a container: as many as asked for, or fewer at its end.
 Read = Callable[[int], Buffer]
@@ -56,16 +60,21 @@ class Chunk(NamedTuple):
     odd_byte: bytes
 
 
-def compress_bytes(data: Buffer, profile: Profile | None = None) -> bytes:
+def compress_bytes(data: Buffer, profile: Profile | None = None, *, threads: int = 1) -> bytes:
     """Raw little-endian bf16 as a whole container. Without a profile, in the fast mode."""
     data = _as_bytes(data)
-    parts: list[Buffer] = [Header(len(data), profile.digest if profile else None).to_bytes()]
-    for offset in range(0, len(data), CHUNK_SIZE):
-        parts += encode_chunk(data[offset : offset + CHUNK_SIZE], offset, profile)
-    return b"".join(parts)
+
+    def encode(offset: int) -> list[Buffer]:
+        return encode_chunk(data[offset : offset + CHUNK_SIZE], offset, profile)
+
+    header = Header(len(data), profile.digest if profile else None).to_bytes()
+    chunks = _map(encode, range(0, len(data), CHUNK_SIZE), threads)
+    return b"".join(chain([header], *chunks))
 
 
-def decompress_bytes(container: Buffer, profile: Profile | None, where: str) -> memoryview:
+def decompress_bytes(
+    container: Buffer, profile: Profile | None, where: str, *, threads: int = 1
+) -> memoryview:
     """The original bytes, in a new writable buffer. `where` names the container in errors."""
     container = _as_bytes(container)
     position = 0
@@ -78,8 +87,11 @@ def decompress_bytes(container: Buffer, profile: Profile | None, where: str) -> 
     header = read_header(read, profile, where)
     chunks = list(read_chunks(read, header, where))  # Before the header's size is trusted.
     out = np.empty(header.size, np.uint8).data
-    for chunk in chunks:
+
+    def decode(chunk: Chunk) -> None:
         decode_chunk(chunk, out[chunk.offset : chunk.offset + chunk.size], profile, where)
+
+    _map(decode, chunks, threads)
     return out
 
 
@@ -165,6 +177,12 @@ def decode_chunk(chunk: Chunk, out: memoryview, profile: Profile | None, where: 
     out[values.nbytes :] = chunk.odd_byte
     if xxhash.xxh3_64_intdigest(out, seed=chunk.offset) != chunk.checksum:
         raise _damaged(where, f"the chunk for offset {chunk.offset:,} fails its checksum")
+
+
+def _map(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
+    if threads == 1:
+        return list(map(function, items))
+    return list(map_ahead(function, items, threads=threads))
 
 
 def _as_bytes(data: Buffer) -> memoryview:

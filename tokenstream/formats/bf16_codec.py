@@ -15,8 +15,8 @@ from tokenstream.formats.bf16_profile import ESCAPE, ESCAPE_MARK, RANKS, TAIL_BI
 
 Values = NDArray[np.uint16]
 
-# Values are worked on in pieces that stay in the processor's cache between passes.
-_PIECE = 1 << 16
+# Pieces stay in the processor's cache between passes. Smaller ones make threads fight for the GIL.
+_PIECE = 1 << 18
 _TAIL_MASK = (1 << TAIL_BITS) - 1
 _PAIR_SHIFTS = np.array([[0], [2], [4]], np.uint8)
 
