@@ -1,0 +1,131 @@
+"""Batches of clips of like duration, within a budget of padded time.
+
+An epoch has one *slot* for each clip that it delivers. Slots are sorted by duration and cut into
+*pools* of a few whole batches. Pools and batch sizes are the same in every epoch, so the number of
+batches is too. Each epoch shuffles the slots within their pool, and then the batches.
+
+The order is a stored format: saved positions depend on it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenstream.plan.shuffle import permutation, random_keys
+
+Integers = NDArray[np.int64]
+
+# A pool spans about 1/50 of its longest duration, so padding is about half of that.
+_POOL_SPAN_DIVISOR = 50
+# Where clips are sparse a pool grows beyond that, or its one batch would never change.
+_FEWEST_BATCHES_IN_POOL = 2
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """`slots` is every slot, batch by batch, and `clips` the clip that fills each of them."""
+
+    slots: Integers
+    clips: Integers
+    starts: Integers
+    ends: Integers
+
+    def batch(self, row: int) -> tuple[list[int], list[int]]:
+        """The clips of a batch, and their slots."""
+        span = slice(self.starts[row], self.ends[row])
+        return self.clips[span].tolist(), self.slots[span].tolist()
+
+
+class BucketPlan:
+    """Clips are numbered through all the sources, in order.
+
+    `lengths` holds each source's clip lengths, in the unit of `budget`, none of them above it.
+    `draws` says how many clips of each source an epoch has: by default, all of them once.
+    """
+
+    def __init__(
+        self, lengths: Sequence[Integers], budget: int, draws: Sequence[int] | None = None
+    ) -> None:
+        whole, self._strata, first = [], [], 0
+        for source, its_lengths in enumerate(lengths):
+            count = len(its_lengths)
+            passes, rest = divmod(count if draws is None else draws[source], count or 1)
+            whole.append(np.tile(np.arange(first, first + count), passes))
+            if rest:
+                self._strata.append(_Strata(first + np.argsort(its_lengths, kind="stable"), rest))
+            first += count
+        self._fixed = np.concatenate(whole).astype(np.int64, copy=False)
+        longest_clips = np.concatenate([self._fixed, *(s.longest() for s in self._strata)])
+        bounds = np.concatenate(lengths)[longest_clips]
+        self._by_length = np.argsort(bounds, kind="stable").astype(np.int64, copy=False)
+        self._pool_edges, self._batch_edges = _cut(bounds[self._by_length], budget)
+
+    def __len__(self) -> int:
+        return len(self._batch_edges) - 1
+
+    def epoch(self, epoch: int, seed: int | None) -> Epoch:
+        """With no seed, clips keep their stored order as far as batching by length allows."""
+        starts, ends = self._batch_edges[:-1], self._batch_edges[1:]
+        slots = self._by_length.copy()
+        if seed is None:
+            for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+                slots[start:end].sort()
+            order = np.argsort(slots[starts])
+        else:
+            for start, end in pairwise(self._pool_edges.tolist()):
+                slots[start:end] = slots[start:end][permutation(end - start, seed, epoch, start)]
+            order = permutation(len(self), seed, epoch, "batches")
+        drawn = (strata.draw(epoch, seed, number) for number, strata in enumerate(self._strata))
+        clips = np.concatenate([self._fixed, *drawn])[slots]
+        return Epoch(slots, clips, starts[order], ends[order])
+
+
+class _Strata:
+    """Fills `count` slots from a larger number of clips, with others in each epoch.
+
+    Each slot owns a stretch of clips of like length and goes round it, so every clip has its turn
+    and the slot's longest length is known beforehand.
+    """
+
+    def __init__(self, clips_by_length: Integers, count: int) -> None:
+        self._clips = clips_by_length
+        self._edges = np.arange(count + 1, dtype=np.int64) * len(clips_by_length) // count
+
+    def longest(self) -> Integers:
+        return self._clips[self._edges[1:] - 1]
+
+    def draw(self, epoch: int, seed: int | None, number: int) -> Integers:
+        sizes = np.diff(self._edges)
+        turns = np.full(len(sizes), epoch, np.int64)
+        if seed is not None:
+            turns += (random_keys(len(sizes), seed, "strata", number) >> np.uint64(2)).view(
+                np.int64
+            )
+        places: Integers = self._edges[:-1] + turns % sizes
+        return self._clips[places]
+
+
+def _cut(lengths: Integers, budget: int) -> tuple[Integers, Integers]:
+    """The edges of the pools and of the batches, in sorted `lengths`, cut from the long end."""
+    pools, batches, end = [], [], len(lengths)
+    while end:
+        longest = int(lengths[end - 1])
+        size = budget // longest
+        alike = end - int(np.searchsorted(lengths, longest - longest // _POOL_SPAN_DIVISOR))
+        taken = min(end, size * max(_FEWEST_BATCHES_IN_POOL, alike // size))
+        count = -(-taken // size)  # Only the last pool has batches that are not full.
+        pools.append(end)
+        batches.append(end - taken + np.arange(1, count + 1) * taken // count)
+        end -= taken
+    return np.array([0, *pools[::-1]]), np.concatenate([[0], *batches[::-1]]).astype(np.int64)
+
+
+def draws_for(shares: Sequence[float], total: int) -> list[int]:
+    """Clips of each source in an epoch of about `total`. No positive share gets none."""
+    whole = sum(shares)
+    return [max(1, round(total * share / whole)) if share else 0 for share in shares]
