@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tokenstream import __version__
-from tokenstream.cli import bf16
+from tokenstream.cli import bf16, repack
 from tokenstream.errors import TokenstreamError
 from tokenstream.terminal import printable
 
@@ -17,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(repack.repack)
 app.add_typer(bf16.app, name="bf16")
 
 
