@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 
+from tokenstream.formats import limits
+
 
 class ChunkReader:
     def __init__(self, chunks: Iterable[bytes]) -> None:
@@ -35,17 +37,18 @@ class ChunkReader:
 class Recorder:
     """Passes chunks through, and keeps their bytes until they are taken."""
 
-    def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._chunks = chunks
+    def __init__(self, chunks: Iterable[bytes], where: str, *, keep: bool = True) -> None:
+        self._chunks, self._where, self._keep = chunks, where, keep
         self._kept: deque[memoryview] = deque()
-        self._recording = True
         self.taken = 0
         self.seen = 0
 
     def __iter__(self) -> Iterator[bytes]:
         for chunk in self._chunks:
             self.seen += len(chunk)
-            if self._recording:
+            if self._keep:
+                what = f"{self._where}: the block at byte {self.taken:,}"
+                limits.BLOCK.check(self.seen - len(chunk) - self.taken, what)
                 self._kept.append(memoryview(chunk))
             yield chunk
 
@@ -57,7 +60,3 @@ class Recorder:
                 self._kept.appendleft(chunk[wanted:])
             self.taken += min(len(chunk), wanted)
             yield chunk[:wanted]
-
-    def stop(self) -> None:
-        self._recording = False
-        self._kept.clear()

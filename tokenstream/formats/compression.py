@@ -5,14 +5,13 @@ import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import zstandard
 
 from tokenstream.errors import DamagedError, DataError
 from tokenstream.formats import limits, tar
 from tokenstream.formats.chunks import ChunkReader
-
-SKIPPABLE_HEADER_SIZE = 8
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _TABLE_MAGIC = 0x184D2A57
@@ -23,6 +22,13 @@ _OUTPUT_STEP = 1 << 20
 _OTHER_ARCHIVES = {b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x04\x22\x4d\x18": "lz4", b"PK\3\4": "zip"}
 
 _per_thread = threading.local()
+
+
+class Frame(NamedTuple):
+    start: int
+    end: int
+    plain_start: int
+    plain_end: int
 
 
 def compress_frame(data: bytes, level: int) -> bytes:
@@ -85,11 +91,11 @@ def decompress_stream(
     chunks: Iterable[bytes],
     kind: str,
     where: str,
-    on_frame: Callable[[int, int], None] | None = None,
+    on_frame: Callable[[Frame], None] | None = None,
 ) -> Iterator[bytes]:
     """The plain bytes of a stream of the `kind` that `sniff` told, in bounded chunks.
 
-    `on_frame` gets the stored and the plain offset of each zstd frame's end, before its last chunk.
+    `on_frame` is told of each zstd frame, before its last chunk.
     """
     try:
         if kind == "zstd":
@@ -103,7 +109,7 @@ def decompress_stream(
 
 
 def _zstd_chunks(
-    stream: ChunkReader, where: str, on_frame: Callable[[int, int], None] | None
+    stream: ChunkReader, where: str, on_frame: Callable[[Frame], None] | None
 ) -> Iterator[bytes]:
     # Walking the frame's blocks bounds each step's output: a block holds at most 128 KiB.
     decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW)
@@ -123,7 +129,7 @@ def _zstd_chunks(
             continue
         if magic != _ZSTD_MAGIC:
             raise _damaged(where, f"has no zstd frame at byte {stream.position - len(magic):,}")
-        head = magic + read(1)
+        start, plain_start, head = stream.position - 4, plain, magic + read(1)
         parts = [head + read(zstandard.frame_header_size(head) - len(head))]
         frame, last = decompressor.decompressobj(write_size=_OUTPUT_STEP), False
         while not last:
@@ -138,7 +144,7 @@ def _zstd_chunks(
                 if last and not frame.eof:
                     raise zstandard.ZstdError("a frame does not end")
                 if last and on_frame:
-                    on_frame(stream.position, plain)
+                    on_frame(Frame(start, stream.position, plain_start, plain))
                 yield data
 
 

@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 from tokenstream.errors import DataError
 from tokenstream.formats import limits
-from tokenstream.formats.tar import Member
-
-SHARD_METADATA = "manifest.json"
+from tokenstream.formats.tar import SHARD_METADATA, Member
 
 _RESERVED_FOLDER = re.compile(r"__[^/]*__($|/)")
 _log = logging.getLogger("tokenstream")

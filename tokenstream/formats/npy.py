@@ -3,8 +3,8 @@
 import ast
 import io
 import math
+import re
 import struct
-import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -24,6 +24,9 @@ _END = struct.Struct("<4s4H2IH")
 _UTF8_NAMES = 0x800
 _EPOCH = 0x21  # 1980-01-01, the first date that zip can hold
 _ZIP64 = 0xFFFFFFFF
+_USUAL_HEADER = re.compile(
+    rb"\{'descr': '([<>|]\w+)', 'fortran_order': (True|False), 'shape': \(([\d, ]*)\), \} *\n"
+)
 
 
 class StoredArray(NamedTuple):
@@ -67,10 +70,13 @@ def read_npy(data: bytes | memoryview, what: str, offset: int | None = 0) -> Sto
 @lru_cache(maxsize=8192)
 def _parse_header(text: bytes, utf8: bool) -> tuple[np.dtype[Any], tuple[int, ...], bool] | None:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Damaged text can draw syntax and dtype warnings.
+        if usual := _USUAL_HEADER.fullmatch(text):
+            dims = tuple(int(dim) for dim in usual[3].split(b",") if dim.strip())
+            descr, fortran = usual[1].decode(), usual[2] == b"True"
+            fields = {"descr": descr, "fortran_order": fortran, "shape": dims}
+        else:
             fields = ast.literal_eval(text.decode("utf-8" if utf8 else "latin-1").strip())
-            dtype = np.lib.format.descr_to_dtype(fields["descr"])
+        dtype = np.lib.format.descr_to_dtype(fields["descr"])
         shape, fortran = fields["shape"], fields["fortran_order"]
         np.broadcast_to(np.zeros((), dtype), shape)  # NumPy's own check of the shape
     except Exception:  # Both parsers raise many types on text that is not theirs.

@@ -14,6 +14,7 @@ from tokenstream.formats.chunks import ChunkReader
 
 RECORD = 512
 END = bytes(2 * RECORD)
+SHARD_METADATA = "manifest.json"
 
 _ZEROS = bytes(RECORD)
 _OWNER = b"0000644\0" + b"0000000\0" * 2
@@ -38,6 +39,13 @@ def header(name: str, size: int) -> bytes:
 
 def padding(size: int) -> bytes:
     return _ZEROS[: -size % RECORD]
+
+
+def ending(metadata: bytes | None = None) -> bytes:
+    """The end of a tar, after the shard's own metadata if it has any."""
+    if metadata is None:
+        return END
+    return header(SHARD_METADATA, len(metadata)) + metadata + padding(len(metadata)) + END
 
 
 def is_header(record: bytes) -> bool:

@@ -1,0 +1,121 @@
+"""Which samples a source keeps: conditions on their metadata, and splits by hash."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from tokenstream.errors import DataError
+
+Scalar = str | int | float | bool | None
+
+
+class Between(NamedTuple):
+    """Both ends included. None leaves an end open."""
+
+    low: float | None
+    high: float | None
+
+    def __contains__(self, value: object) -> bool:
+        return (
+            isinstance(value, int | float)
+            and (self.low is None or value >= self.low)
+            and (self.high is None or value <= self.high)
+        )
+
+
+class Share(NamedTuple):
+    """One side of a split."""
+
+    fraction: float
+    by: str | None
+    seed: int
+    held_out: bool
+
+
+@dataclass(frozen=True)
+class Filter:
+    conditions: tuple[tuple[str, Between | frozenset[Scalar]], ...] = ()
+    shares: tuple[Share, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.conditions or self.shares)
+
+    def keeps(self, key: str, meta: Mapping[str, Any], where: str) -> bool:
+        for name, allowed in self.conditions:
+            if (key if name == "__key__" else meta.get(name)) not in allowed:
+                return False
+        for depth, share in enumerate(self.shares):
+            # The depth makes a split of a split independent of the first.
+            text = f"{share.seed}/{depth}/{_group(key, meta, share.by, where)}"
+            point = xxhash.xxh3_64_intdigest(text.encode("utf-8", "backslashreplace"))
+            if (point < share.fraction * 2**64) != share.held_out:
+                return False
+        return True
+
+    def identity(self) -> dict[str, Any]:
+        """Plain data that is equal for equal filters."""
+        where = {
+            name: {"min": allowed.low, "max": allowed.high}
+            if isinstance(allowed, Between)
+            else sorted(allowed, key=repr)
+            for name, allowed in self.conditions
+        }
+        return {"where": where or None, "split": [list(share) for share in self.shares] or None}
+
+
+def parse_where(where: Mapping[str, Any] | None) -> Filter:
+    if where is not None and not isinstance(where, Mapping):
+        raise TypeError(
+            "where must be a dict such as {'language': ['hi', 'ta'], 'duration_s': (1, 30)}, "
+            f"not a {type(where).__name__}: a saved state has to record it"
+        )
+    return Filter(
+        tuple((name, _condition(name, where[name])) for name in sorted(where)) if where else ()
+    )
+
+
+def _condition(name: str, wanted: Any) -> Between | frozenset[Scalar]:
+    if isinstance(wanted, range) and wanted.step == 1:
+        return Between(wanted.start, float(np.nextafter(wanted.stop, -np.inf)))
+    if isinstance(wanted, Mapping):
+        if not wanted or set(wanted) - {"min", "max"}:
+            raise ValueError(f"where[{name!r}]: a range has the keys 'min' and 'max', not {wanted}")
+        return _between(name, wanted.get("min"), wanted.get("max"))
+    if (
+        isinstance(wanted, tuple)
+        and len(wanted) == 2
+        and not any(isinstance(e, str) for e in wanted)
+    ):
+        return _between(name, *wanted)
+    many = isinstance(wanted, list | tuple | set | frozenset | range | np.ndarray)
+    return frozenset(_scalar(name, value) for value in (wanted if many else [wanted]))
+
+
+def _between(name: str, *ends: Any) -> Between:
+    low, high = (_scalar(name, end) for end in ends)
+    if isinstance(low, str) or isinstance(high, str):
+        raise TypeError(f"where[{name!r}]: the ends of a range must be numbers or None")
+    return Between(*(None if end is None else float(end) for end in (low, high)))
+
+
+def _scalar(name: str, value: Any) -> Scalar:
+    plain = value.item() if isinstance(value, np.generic) else value
+    if plain is None or isinstance(plain, str | int | float):
+        return plain
+    raise TypeError(f"where[{name!r}] must be a value, a list or a range, not {value!r:.60}")
+
+
+def _group(key: str, meta: Mapping[str, Any], by: str | None, where: str) -> object:
+    if by is None:
+        return meta.get("video_id", key)
+    if by == "__key__":
+        return key
+    if by not in meta:
+        raise DataError(
+            f"{where}: the sample {key!r} has no {by!r} in its metadata to split by. "
+            f"It has: {', '.join(map(repr, meta)) or 'nothing'}."
+        )
+    return meta[by]

@@ -1,0 +1,171 @@
+"""From a folder, file, glob or brace pattern to shards, with the indexes that are stored for them."""
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from tokenstream.errors import DataError, NotFoundError
+from tokenstream.formats.manifest import (
+    MANIFEST_NAME,
+    MARKER_NAME,
+    Manifest,
+    ShardEntry,
+    decode_manifest,
+    index_name,
+)
+from tokenstream.storage import FileInfo, Storage, urls
+from tokenstream.threads import map_ahead
+
+_TAR_ENDINGS = (".tar", ".tar.zst", ".tar.zstd", ".tzst", ".tar.gz", ".tgz")
+_SHARD_ENDINGS = (*_TAR_ENDINGS, ".npz", ".npy")
+
+
+class Shard(NamedTuple):
+    """A shard and its index."""
+
+    url: str
+    entry: ShardEntry
+    index: str | bytes  # the index file's URL; or its bytes, where it could not be stored
+    info: dict[str, Any]  # of the manifest that lists it
+
+
+class Listing(NamedTuple):
+    items: list[Shard | FileInfo]  # a bare file has no index yet
+    growing: bool  # whether a later look may find more shards
+
+
+def is_tar_name(name: str) -> bool:
+    return _is_visible(name) and name.lower().endswith(_TAR_ENDINGS)
+
+
+def is_shard_name(name: str) -> bool:
+    return _is_visible(name) and name.lower().endswith(_SHARD_ENDINGS)
+
+
+def read_manifest(storage: Storage, folder: str) -> Manifest | None:
+    url, decoded = urls.join(folder, MANIFEST_NAME), []
+    try:
+        storage.read(
+            url, check=lambda data: decoded.append(decode_manifest(data, urls.redact(url)))
+        )
+    except NotFoundError:
+        return None
+    return decoded[-1]
+
+
+def manifest_shards(manifest: Manifest, folder: str) -> list[Shard]:
+    base = manifest.info.get("base", folder)
+    return [
+        Shard(
+            urls.join(base, entry["name"]),
+            entry,
+            urls.join(folder, index_name(entry)),
+            manifest.info,
+        )
+        for entry in manifest.shards
+    ]
+
+
+def list_source(locations: Sequence[str], storage: Storage) -> Listing:
+    """The shards of normalized `locations`, in the order given and then by name."""
+    lister = _Lister(storage)
+    expanded = [url for location in locations for url in lister.expand(location)]
+    parts = [lister.list_one(expanded[0]), *map_ahead(lister.list_one, expanded[1:], threads=8)]
+    items = [item for part in parts for item in part.items]
+    return Listing(items, any(part.growing for part in parts))
+
+
+def list_folder(storage: Storage, folder: str, *, with_manifests: bool = False) -> list[FileInfo]:
+    """The shard files below a folder, whatever its manifest says."""
+    files = [f for f in storage.list(folder) if _is_visible(urls.relative(f.url, folder))]
+    names = {file.url for file in files}
+    for file in files:
+        parent = urls.parent(file.url)
+        if urls.name(file.url) == MARKER_NAME and urls.join(parent, MANIFEST_NAME) not in names:
+            raise _unfinished(parent)
+    return [
+        file
+        for file in files
+        if is_shard_name(name := urls.name(file.url)) or (with_manifests and name == MANIFEST_NAME)
+    ]
+
+
+class _Lister:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._indexed = cache(self._indexed_in)
+
+    def expand(self, url: str) -> list[str]:
+        return [url] if self._is_literal(url) else urls.expand_braces(url)
+
+    def list_one(self, url: str) -> Listing:
+        if urls.has_glob(url) and not self._is_literal(url):
+            return self._glob(url)
+        if urls.name(url) == MANIFEST_NAME:
+            url = urls.parent(url)
+        if is_shard_name(urls.name(url)):
+            # A signed URL opens no other file.
+            known = None if "?" in url else self._indexed(urls.parent(url)).get(url)
+            if item := known or self._storage.stat(url):
+                return Listing([item], growing=False)
+        if manifest := read_manifest(self._storage, url):
+            return Listing([*manifest_shards(manifest, url)], bool(manifest.info.get("scanned")))
+        if file := self._storage.stat(url):
+            return Listing([file], growing=False)
+        self._refuse_unfinished(url)
+        if listing := self._folder(url):
+            return listing
+        raise NotFoundError(
+            f"{urls.redact(url)} does not exist, or holds no {', '.join(_SHARD_ENDINGS)} file. "
+            "Check the URL. To make shards from text, run `tokenstream write`."
+        )
+
+    def _folder(self, folder: str) -> Listing | None:
+        """A folder with no manifest. Data sets inside it count whole, missing shards included."""
+        files = list_folder(self._storage, folder, with_manifests=True)
+        items: dict[str, Shard | FileInfo] = {}
+        for file in files:
+            if urls.name(file.url) == MANIFEST_NAME:
+                items.update(self._indexed(urls.parent(file.url)))
+            else:
+                items.setdefault(file.url, file)
+        return Listing([items[url] for url in sorted(items)], growing=True) if items else None
+
+    def _glob(self, pattern: str) -> Listing:
+        found = [file for file in self._storage.glob(pattern) if _is_visible(urls.name(file.url))]
+        if not found:  # It may match folders.
+            found = [
+                f for f in self._storage.glob(pattern + "/**") if is_shard_name(urls.name(f.url))
+            ]
+        files = [file for file in found if is_shard_name(urls.name(file.url))] or found
+        if not files:
+            raise NotFoundError(f"No file matches {urls.redact(pattern)}. Check the pattern.")
+        for folder in {urls.parent(file.url) for file in files}:
+            if not self._indexed(folder):
+                self._refuse_unfinished(folder)
+        items = [self._indexed(urls.parent(file.url)).get(file.url, file) for file in files]
+        return Listing(items, growing=True)
+
+    def _indexed_in(self, folder: str) -> dict[str, Shard]:
+        manifest = read_manifest(self._storage, folder)
+        return {shard.url: shard for shard in manifest_shards(manifest, folder)} if manifest else {}
+
+    def _refuse_unfinished(self, folder: str) -> None:
+        if self._storage.stat(urls.join(folder, MARKER_NAME)):
+            raise _unfinished(folder)
+
+    def _is_literal(self, url: str) -> bool:
+        """Whether a local name that looks like a pattern, such as "set [v2]", simply exists."""
+        return urls.is_local(url) and os.path.lexists(url)
+
+
+def _is_visible(relative_name: str) -> bool:
+    return not any(part.startswith(".") for part in relative_name.split("/"))
+
+
+def _unfinished(folder: str) -> DataError:
+    return DataError(
+        f"{urls.redact(folder)} is unfinished: its writer is still running, or was interrupted. "
+        f"Wait, or write it again. To use the shards that it has so far, remove {MARKER_NAME}."
+    )

@@ -1,0 +1,180 @@
+"""Reading a shard that has no index: once through, in bounded memory."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+
+import xxhash
+
+from tokenstream.formats import compression, limits, tar
+from tokenstream.formats.chunks import ChunkReader, Recorder
+from tokenstream.formats.compression import Frame
+from tokenstream.formats.description import SampleInfo, describe
+from tokenstream.formats.grouping import Grouper, RawSample
+from tokenstream.formats.index import BLOCK_SIZE, IndexBuilder
+from tokenstream.formats.manifest import ShardEntry, checksum
+from tokenstream.formats.table import Block
+from tokenstream.storage import FileInfo, Storage, urls
+
+_LARGEST_FRAME = 8 << 20  # A frame with more plain bytes than this is too coarse to be a block.
+_LONE_FILES = ("npz", "npy")
+
+
+class _NotBlocks(Exception):
+    """A zstd shard whose frames cannot serve as blocks."""
+
+
+def stream_samples(storage: Storage, url: str) -> Generator[RawSample, None, None]:
+    where = urls.redact(url)
+    with closing(storage.stream(url)) as stored:
+        kind, chunks = compression.sniff(stored, where)
+        if kind in _LONE_FILES:
+            yield _lone_sample(url, kind, chunks)
+        else:
+            plain = compression.decompress_stream(chunks, kind, where)
+            yield from Grouper(where).samples(tar.read_members(plain, where))
+
+
+def scan(
+    storage: Storage, file: FileInfo, *, whole_names: bool = False
+) -> tuple[ShardEntry, bytes]:
+    """A shard's manifest entry and index file."""
+    try:
+        entry, index = _scan(storage, file.url, whole_names, by_frames=True)
+    except _NotBlocks:
+        entry, index = _scan(storage, file.url, whole_names, by_frames=False)
+    entry["version"] = file.version
+    return entry, index
+
+
+def _scan(
+    storage: Storage, url: str, whole_names: bool, by_frames: bool
+) -> tuple[ShardEntry, bytes]:
+    where = urls.redact(url)
+    with closing(storage.stream(url)) as source:
+        kind, chunks = compression.sniff(source, where)
+        if kind in _LONE_FILES:
+            return _scan_lone_file(url, _lone_sample(url, kind, chunks))
+        by_frames = by_frames and kind == "zstd"
+        frames: deque[Frame] = deque()
+        stored = Recorder(chunks, where, keep=by_frames)
+        on_frame = frames.append if by_frames else None
+        plain = Recorder(compression.decompress_stream(stored, kind, where, on_frame), where)
+        grouper = Grouper(where, whole_names=whole_names)
+        samples = grouper.samples(tar.read_members(plain, where))
+        cutter = _Cutter(plain, stored if by_frames else None)
+        if by_frames:
+            _cut_at_frames(cutter, samples, frames, where)
+        else:
+            _cut_by_size(cutter, samples, where)
+        cutter.end_last_run()
+        container = "zstd" if by_frames else "tar" if kind == "tar" else "stream"
+        return cutter.index.finish(urls.name(url), stored.seen, container, grouper.shard_metadata)
+
+
+class _Cutter:
+    """Checksums blocks and runs as they are cut. With `stored`, runs cover stored bytes."""
+
+    def __init__(self, plain: Recorder, stored: Recorder | None) -> None:
+        self.index = IndexBuilder()
+        self._plain, self._stored = plain, stored
+        self._run_bytes = stored or plain
+        self._run_start = 0
+        self._run_hash = xxhash.xxh3_64()
+
+    def add_block(self, frame: Frame, samples: list[SampleInfo]) -> None:
+        if self.index.run_is_full and samples:
+            self._end_run()
+        block_hash = xxhash.xxh3_64()
+        for part in self._plain.take(frame.plain_end):
+            block_hash.update(part)
+            if self._stored is None:
+                self._run_hash.update(part)
+        self._hash_run_to(frame.end)
+        if samples:
+            self.index.add_block(
+                Block(
+                    offset=frame.start - self._run_start,
+                    size=frame.end - frame.start,
+                    plain_size=frame.plain_end - frame.plain_start,
+                    checksum=block_hash.intdigest(),
+                    samples=[(-frame.plain_start, sample) for sample in samples],
+                )
+            )
+
+    def end_last_run(self) -> None:
+        if not self.index.run_is_empty:
+            self._hash_run_to(self._run_bytes.seen)
+            self._end_run()
+
+    def _hash_run_to(self, end: int) -> None:
+        for part in self._run_bytes.take(end):
+            self._run_hash.update(part)
+
+    def _end_run(self) -> None:
+        self.index.end_table()
+        self.index.end_run(self._run_bytes.taken - self._run_start, self._run_hash.hexdigest())
+        self._run_start = self._run_bytes.taken
+        self._run_hash.reset()
+
+
+def _cut_by_size(cutter: _Cutter, samples: Iterable[RawSample], where: str) -> None:
+    start = end = 0
+    pending: list[SampleInfo] = []
+    for sample in samples:
+        pending.append(_describe(sample, where))
+        end = max(member.end for member in sample.members.values())
+        if end - start >= BLOCK_SIZE:
+            cutter.add_block(Frame(start, end, start, end), pending)
+            start, pending = end, []
+    cutter.add_block(Frame(start, end, start, end), pending)
+
+
+def _cut_at_frames(
+    cutter: _Cutter, samples: Iterable[RawSample], frames: deque[Frame], where: str
+) -> None:
+    pending: list[SampleInfo] = []
+
+    def end_frame() -> None:
+        frame = frames.popleft()
+        if (
+            pending
+            and pending[-1].members[-1].offset + pending[-1].members[-1].size > frame.plain_end
+        ):
+            raise _NotBlocks
+        cutter.add_block(frame, pending.copy())
+        pending.clear()
+
+    for sample in samples:
+        info = _describe(sample, where)
+        start = info.members[0].offset
+        while frames and frames[0].plain_end <= start - (not info.members[0].size):
+            end_frame()
+        if pending and start - pending[0].members[0].offset > _LARGEST_FRAME:
+            raise _NotBlocks
+        pending.append(info)
+    while frames:
+        end_frame()
+
+
+def _describe(sample: RawSample, where: str) -> SampleInfo:
+    parts = [(extension, m.offset, m.data) for extension, m in sample.members.items()]
+    return describe(sample.key, parts, where)
+
+
+def _lone_sample(url: str, kind: str, chunks: Iterator[bytes]) -> RawSample:
+    data = ChunkReader(chunks).read(limits.MEMBER.value() + 1)
+    limits.MEMBER.check(len(data), f"{urls.redact(url)}, or its start,")
+    name = urls.name(url)
+    key = name.rpartition(".")[0] or name
+    return RawSample(key, {kind: tar.Member(name, data, 0)})
+
+
+def _scan_lone_file(url: str, sample: RawSample) -> tuple[ShardEntry, bytes]:
+    (member,) = sample.members.values()
+    size, index = len(member.data), IndexBuilder()
+    info = _describe(sample, urls.redact(url))
+    index.add_block(Block(0, size, size, xxhash.xxh3_64_intdigest(member.data), [(0, info)]))
+    index.end_table()
+    index.end_run(size, checksum(member.data))
+    return index.finish(urls.name(url), size, "file")

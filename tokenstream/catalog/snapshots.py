@@ -1,0 +1,60 @@
+"""Snapshots: which shards a growing source had, so that a run can go back to exactly those."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from tokenstream.catalog import machine
+from tokenstream.catalog.opening import Catalog
+from tokenstream.errors import NotFoundError, check_version
+from tokenstream.formats.manifest import INDEX_FOLDER, content_digest
+from tokenstream.storage import Storage, urls
+
+VERSION = 1
+
+
+def snapshot_name(digest: str) -> str:
+    return f"{INDEX_FOLDER}/snapshots/{digest}.json"
+
+
+def encode(catalog: Catalog) -> bytes:
+    shards = [content_digest([shard.entry]) for shard in catalog.shards]
+    return json.dumps({"version": VERSION, "shards": shards}).encode()
+
+
+def remember(catalog: Catalog) -> None:
+    if catalog.growing and not machine.path(snapshot_name(catalog.digest)).exists():
+        machine.store(snapshot_name(catalog.digest), encode(catalog))
+
+
+def select(catalog: Catalog, snapshot: bytes) -> Catalog | None:
+    """The snapshot's shards, if `catalog` has them all."""
+    by_content = {content_digest([shard.entry]): shard for shard in catalog.shards}
+    with suppress(ValueError, KeyError, TypeError):
+        body = json.loads(snapshot)
+        check_version("A snapshot of the data", body["version"], VERSION)
+        return Catalog([by_content[name] for name in body["shards"]], catalog.growing)
+    return None
+
+
+def restore(catalog: Catalog, storage: Storage, digest: str, shards: int) -> Catalog | None:
+    """The earlier state of a growing `catalog` that had this digest and this many shards."""
+    if not catalog.growing or not digest.isalnum():
+        return None
+    # Shards named by time arrive at the end, and then no stored snapshot is needed.
+    if (first := Catalog(catalog.shards[:shards], growing=True)).digest == digest:
+        return first
+    indexes = {shard.index for shard in catalog.shards if shard.info.get("scanned")}
+    folders = {urls.parent(urls.parent(index)) for index in indexes if isinstance(index, str)}
+    for snapshot in _stored(storage, sorted(folders), snapshot_name(digest)):
+        if (earlier := select(catalog, snapshot)) and earlier.digest == digest:
+            return earlier
+    return None
+
+
+def _stored(storage: Storage, folders: Sequence[str], name: str) -> Iterator[bytes]:
+    if (data := machine.load(name)) is not None:
+        yield data
+    for folder in folders:
+        with suppress(NotFoundError):
+            yield storage.read(urls.join(folder, name))

@@ -1,0 +1,96 @@
+"""The data set manifest: every shard, with the totals of its runs, so that planning opens no more."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypedDict
+
+import xxhash
+
+from tokenstream.errors import DamagedError, check_version
+from tokenstream.formats import limits
+
+VERSION = 1
+MANIFEST_NAME = "tokenstream.json"
+MARKER_NAME = "tokenstream.unfinished"
+INDEX_FOLDER = "_index"
+
+_FORMAT = "tokenstream-manifest"
+
+
+class RunColumns(TypedDict):
+    """One value for each run. The runs tile the shard, or its plain bytes if it is a "stream"."""
+
+    size: list[int]
+    checksum: list[str]
+    samples: list[int]
+    payload: list[int]
+    table_size: list[int]
+    table_at: list[int]  # where the run itself holds a copy of its table; empty if none does
+
+
+class FieldSummary(TypedDict):
+    dtypes: list[str]
+    json: bool  # whether the arrays are JSON lists
+    flat: bool  # whether every axis before the last has size 1
+    samples: int
+    values: list[int]  # for each run
+
+
+class ShardEntry(TypedDict):
+    name: str
+    size: int
+    # "tar": blocks are byte ranges. "zstd": blocks are frames. "file": a lone npz or npy.
+    # "stream": compressed in a way that has to be read from the start.
+    container: str
+    index: str  # the checksum, and so the name, of its index file
+    layout: str  # "packed_json" where each sample is a finished row; else ""
+    version: str  # the file's ETag or time when it was scanned; "" if it was written, not scanned
+    runs: RunColumns
+    fields: dict[str, FieldSummary]
+
+
+class Manifest(NamedTuple):
+    shards: list[ShardEntry]
+    # tokenizer, eos_id, bos_id, field, bf16_profile; "scanned" and "base" if `index` wrote it.
+    info: dict[str, Any]
+
+    def encode(self) -> bytes:
+        body = {"format": _FORMAT, "version": VERSION, "info": self.info, "shards": self.shards}
+        body = json.loads(json.dumps(body))  # Keys become text before they are sorted.
+        return (
+            json.dumps({**body, "checksum": digest(body)}, separators=(",", ":")) + "\n"
+        ).encode()
+
+
+def decode_manifest(data: bytes, where: str) -> Manifest:
+    what = f"The manifest {where}"
+    limits.INDEX.check(len(data), what)
+    remedy = "Restore it from a copy, or remove it and run `tokenstream index` on the folder."
+    try:
+        body = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise DamagedError(f"{what} is not valid JSON ({error}). {remedy}") from None
+    if not isinstance(body, dict) or body.get("format") != _FORMAT:
+        raise DamagedError(f"{what} is not a tokenstream manifest. {remedy}")
+    check_version(what, body.get("version"), VERSION)
+    if body.pop("checksum", None) != digest(body):
+        raise DamagedError(f"{what} fails its checksum. {remedy}")
+    return Manifest(body["shards"], body["info"])
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def digest(value: Any) -> str:
+    """The checksum of plain data, whatever its key order and spacing."""
+    return checksum(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+
+
+def content_digest(shards: Iterable[ShardEntry]) -> str:
+    """Names a data set by its shards' bytes, wherever they are and whatever they are called."""
+    return checksum(" ".join("".join(shard["runs"]["checksum"]) for shard in shards).encode())
+
+
+def index_name(shard: ShardEntry) -> str:
+    return f"{INDEX_FOLDER}/{shard['index']}.idx"
