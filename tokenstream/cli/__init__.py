@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tokenstream import __version__
-from tokenstream.cli import bf16, repack
+from tokenstream.cli import bf16, cache, publish, repack
 from tokenstream.errors import TokenstreamError
 from tokenstream.terminal import printable
 
@@ -19,6 +19,8 @@ app = typer.Typer(
 )
 app.command()(repack.repack)
 app.add_typer(bf16.app, name="bf16")
+app.add_typer(cache.app, name="cache")
+app.command()(publish.publish)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,14 +1,77 @@
 """What `Storage` needs from each kind of storage."""
 
+import os
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from types import TracebackType
-from typing import NamedTuple
+from typing import IO, NamedTuple
+
+from tokenstream.errors import StorageError
+from tokenstream.storage import urls
+from tokenstream.storage.retry import Effort
+
+_PARTIAL = re.compile(r"\..*\.[0-9a-f]{8,}\.partial", re.DOTALL)
+
+
+def partial_name(name: str, tag: str = "") -> str:
+    """A hidden name for a file that is not yet whole. `tag` is hexadecimal."""
+    return f".{name[:50]}.{os.urandom(4).hex()}{tag}.partial"
+
+
+def is_partial(name: str) -> bool:
+    return _PARTIAL.fullmatch(name) is not None
 
 
 class FileInfo(NamedTuple):
     url: str
     size: int
     version: str  # An ETag, a modification time or a CID. Empty when unknown.
+
+
+class Reply(NamedTuple):
+    """The answer to a read. `chunks` begins at the first byte that was asked for."""
+
+    chunks: Iterator[bytes]
+    size: int | None  # Of the whole object.
+    version: str
+    close: Callable[[], object] = lambda: None
+    ranged: bool = True  # False when the server sends everything, whatever is asked.
+
+
+class Backend(ABC):
+    """One kind of remote storage, shared by the threads of one process.
+
+    `get` makes one attempt, since its caller knows where to continue. The other methods retry
+    through `effort`.
+    """
+
+    @abstractmethod
+    def get(self, url: str, start: int, end: int | None, effort: Effort) -> Reply: ...
+
+    @abstractmethod
+    def stat(self, url: str, effort: Effort) -> FileInfo | None: ...
+
+    @abstractmethod
+    def files(self, url: str, effort: Effort, *, deep: bool) -> list[FileInfo]:
+        """The files in a folder, and with `deep` those in the folders below it."""
+
+    def hides_absence(self, url: str, effort: Effort) -> bool:
+        """Whether a refusal to read `url` may only mean that there is no such file."""
+        return False
+
+    def check_writable(self, url: str) -> None:
+        raise StorageError(
+            f"Cannot write to {urls.redact(url)}: {urls.protocol(url)}:// is read-only. "
+            "Write to a folder or a bucket. `tokenstream publish` puts a folder on IPFS."
+        )
+
+    def put(self, url: str, file: IO[bytes], size: int, effort: Effort, *, exclusive: bool) -> None:
+        """Store all of `file` under `url`, or nothing."""
+        self.check_writable(url)
+
+    def remove(self, url: str, effort: Effort) -> None:
+        self.check_writable(url)
 
 
 class PendingFile(ABC):

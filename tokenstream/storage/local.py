@@ -3,21 +3,13 @@
 import errno
 import glob as globbing
 import os
-import re
-import secrets
 import stat as modes
 from collections.abc import Generator, Iterator
-from contextlib import suppress
 
-from tokenstream.errors import DamagedError, ExistsError, NotFoundError, StorageError
-from tokenstream.storage.backend import FileInfo, PendingFile
+from tokenstream.errors import DamagedError, NotFoundError, StorageError
+from tokenstream.storage.backend import FileInfo, is_partial
 
 _STREAM_CHUNK = 2**20
-_PARTIAL = re.compile(r"\..*\.[0-9a-f]{8}\.partial", re.DOTALL)
-
-
-def is_partial(name: str) -> bool:
-    return _PARTIAL.fullmatch(name) is not None
 
 
 def read(path: str) -> bytes:
@@ -25,7 +17,7 @@ def read(path: str) -> bytes:
         with open(path, "rb", buffering=0) as file:
             return file.read()
     except OSError as error:
-        raise _failure("read", path, error) from None
+        raise failure("read", path, error) from None
 
 
 def read_range(path: str, start: int, end: int) -> tuple[bytes, int]:
@@ -44,7 +36,7 @@ def read_range(path: str, start: int, end: int) -> tuple[bytes, int]:
         finally:
             os.close(descriptor)
     except OSError as error:
-        raise _failure("read", path, error) from None
+        raise failure("read", path, error) from None
 
 
 def stream(path: str, start: int) -> Generator[bytes, None, None]:
@@ -58,7 +50,7 @@ def stream(path: str, start: int) -> Generator[bytes, None, None]:
             if modes.S_ISREG(before.st_mode) and stat(path) != _info(path, before):
                 raise DamagedError(f"{path} was replaced while it was being read. Start again.")
     except OSError as error:
-        raise _failure("read", path, error) from None
+        raise failure("read", path, error) from None
 
 
 def stat(path: str) -> FileInfo | None:
@@ -69,7 +61,7 @@ def stat(path: str) -> FileInfo | None:
     except OSError as error:
         if error.errno == errno.ENAMETOOLONG:
             return None
-        raise _failure("read", path, error) from None
+        raise failure("read", path, error) from None
     return None if modes.S_ISDIR(status.st_mode) else _info(path, status)
 
 
@@ -87,49 +79,7 @@ def remove(path: str) -> None:
     except (FileNotFoundError, NotADirectoryError):
         pass
     except OSError as error:
-        raise _failure("remove", path, error) from None
-
-
-class LocalFile(PendingFile):
-    """Written under a hidden name beside its target, then renamed."""
-
-    def __init__(self, path: str, *, exclusive: bool = False) -> None:
-        self._path, self._exclusive = path, exclusive
-        folder, name = os.path.split(path)
-        self._partial = os.path.join(folder, f".{name[:50]}.{secrets.token_hex(4)}.partial")
-        try:
-            os.makedirs(folder, exist_ok=True)
-            self._file = open(self._partial, "xb")  # noqa: SIM115
-        except OSError as error:
-            raise _failure("write", path, error) from None
-
-    def write(self, data: bytes | bytearray | memoryview) -> int:
-        try:
-            return self._file.write(data)
-        except OSError as error:
-            self.discard()
-            raise _failure("write", self._path, error) from None
-
-    def commit(self) -> None:
-        try:
-            self._file.flush()
-            os.fsync(self._file.fileno())
-            if self._exclusive:
-                os.link(self._partial, self._path)
-            else:
-                os.replace(self._partial, self._path)
-        except FileExistsError:
-            raise ExistsError(f"{self._path} already exists.") from None
-        except OSError as error:
-            raise _failure("write", self._path, error) from None
-        finally:
-            self.discard()
-
-    def discard(self) -> None:
-        with suppress(OSError):
-            os.unlink(self._partial)
-        with suppress(OSError):
-            self._file.close()
+        raise failure("remove", path, error) from None
 
 
 def _walk(folder: str, above: frozenset[tuple[int, int]]) -> Iterator[FileInfo]:
@@ -139,7 +89,7 @@ def _walk(folder: str, above: frozenset[tuple[int, int]]) -> Iterator[FileInfo]:
     except (FileNotFoundError, NotADirectoryError):
         return
     except OSError as error:
-        raise _failure("list", folder, error) from None
+        raise failure("list", folder, error) from None
     if (identity := (status.st_dev, status.st_ino)) in above:  # A link back to an outer folder.
         return
     for entry in entries:
@@ -161,7 +111,7 @@ def _info(path: str, status: os.stat_result) -> FileInfo:
     return FileInfo(path, status.st_size, str(status.st_mtime_ns))
 
 
-def _failure(verb: str, path: str, error: OSError) -> StorageError:
+def failure(verb: str, path: str, error: OSError) -> StorageError:
     if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
         return NotFoundError(f"{path} does not exist.")
     if verb == "read" and isinstance(error, IsADirectoryError):

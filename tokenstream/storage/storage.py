@@ -1,46 +1,62 @@
 """The one door through which tokenstream reads and writes URLs."""
 
 import io
-from collections.abc import Callable, Generator, Mapping
-from typing import Any, BinaryIO
+import os
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import IO, Any, BinaryIO
 
-from tokenstream.errors import DamagedError, ExistsError, NotFoundError
-from tokenstream.storage import local, urls
-from tokenstream.storage.backend import FileInfo, PendingFile
+from tokenstream.errors import DamagedError, NotFoundError, TokenstreamError
+from tokenstream.storage import backends, local, urls
+from tokenstream.storage.backend import Backend, FileInfo, PendingFile
 from tokenstream.storage.cache import Cache
+from tokenstream.storage.download import Download
+from tokenstream.storage.pending import LocalFile, SpooledFile
+from tokenstream.storage.retry import WRONG_BYTES_TRIES, DeniedError, Effort, timeout_seconds
+from tokenstream.storage.secrecy import cut_chain, scrub
+from tokenstream.storage.seekable import RangeFile
 from tokenstream.threads import Counters
 
 Check = Callable[[bytes], object]
 Files = list[FileInfo]
 
+_BUFFER = 2**16
+
 
 class Storage:
+    """Local paths and URLs of any kind, with retries. Picklable, thread-safe and fork-safe.
+
+    `counters` totals "requests", "bytes_fetched", "retries", "cache_hits" and "cache_misses".
+    A `check` raises DamagedError for wrong bytes. Remote ones are then fetched a few times more.
+    """
+
     def __init__(
         self, storage_options: Mapping[str, Any] | None = None, *, counters: Counters | None = None
     ) -> None:
+        if not isinstance(storage_options, Mapping | None):
+            raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
         self._options = dict(storage_options or {})
         self.counters = counters or Counters()
         self.cache = Cache()
+        self._backends: dict[tuple[int, str], Backend] = {}
+        self._known_servers: set[str] = set()
 
-    def _fs(self, url: str) -> Any:
-        import fsspec
-
-        return fsspec.core.url_to_fs(url, **self._options)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_backends": {}, "_known_servers": self._known_servers.copy()}
 
     def read(self, url: str, *, check: Check | None = None) -> bytes:
+        """A whole small object, in one request."""
         if urls.is_local(url):
-            data = local.read(urls.normalize(url))
-        else:
-            fs, path = self._fs(url)
+            return self._counted(local.read(_path(url)), check)
+        with self._remote("read", url) as (backend, url, effort):
             try:
-                data = fs.cat_file(path)
-            except FileNotFoundError:
-                raise NotFoundError(f"{urls.redact(url)} does not exist.") from None
-        self.counters.add("requests")
-        self.counters.add("bytes_fetched", len(data))
-        if check:
-            check(data)
-        return data
+                return self._verified(lambda: Download(backend, url, effort).read(0, None), check)
+            except DeniedError as error:
+                if not backend.hides_absence(url, effort):
+                    raise
+                raise NotFoundError(f"{error} A missing file gets the same answer.") from None
 
     def read_range(
         self,
@@ -52,74 +68,203 @@ class Storage:
         cache_key: str | None = None,
         object_size: int | None = None,
     ) -> bytes:
+        """Exactly the bytes from `start` to `end`, in one request.
+
+        `cache_key` names the content: remote bytes are then fetched once for each machine.
+        """
+        if not 0 <= start <= end:
+            raise ValueError(f"{start} to {end} is not a range of bytes in {urls.redact(url)}")
         if urls.is_local(url):
-            data, size = local.read_range(urls.normalize(url), start, end)
+            data, size = local.read_range(_path(url), start, end)
+            if len(data) != end - start or object_size not in (None, size):
+                raise _wrong_size(url, size, end, object_size)
+            return self._counted(data, check)
+
+        def fetch() -> bytes:
+            with self._remote("read", url) as (backend, normal, effort):
+                download = Download(backend, normal, effort)
+                data = download.read(start, end) if end > start else b""
+            size = download.size
+            if len(data) != end - start or (size is not None and object_size not in (None, size)):
+                raise _wrong_size(url, size, end, object_size)
+            return data
+
+        if cache_key is None or not self.cache.limit:
+            return self._verified(fetch, check)
+        if (cached := self._cached(cache_key, end - start, check)) is not None:
+            return cached
+        # A holder that is suspended, or stuck on a server of its own, must not stop us for good.
+        with self.cache.lock(cache_key, timeout=2 * timeout_seconds()):
+            if (cached := self._cached(cache_key, end - start, check)) is not None:
+                return cached
+            self.counters.add("cache_misses")
+            data = self._verified(fetch, check)
+            self.cache.put(cache_key, data)
+            return data
+
+    def stream(self, url: str, start: int = 0) -> Generator[bytes, None, None]:
+        """The object in order, in large chunks. Raises if it is replaced meanwhile."""
+        if urls.is_local(url):
+            for chunk in local.stream(_path(url), start):
+                yield self._counted(chunk, None)
         else:
-            whole = self.read(url)
-            data, size = whole[start:end], len(whole)
+            with self._remote("read", url) as (backend, url, effort):
+                yield from Download(backend, url, effort).stream(start)
+
+    def open(self, url: str) -> BinaryIO:
+        """A seekable, buffered, read-only file."""
+        info = self.stat(url)
+        if info is None:
+            self.read_range(url, 0, 1)  # Its error says why.
+            raise NotFoundError(f"{urls.redact(url)} is not a file.")
+
+        def read_range(start: int, end: int) -> bytes:
+            if urls.is_local(url):
+                return self.read_range(url, start, end, object_size=info.size)
+            with self._remote("read", url) as (backend, normal, effort):
+                data = Download(backend, normal, effort, info).read(start, end)
+            if len(data) != end - start:
+                raise _wrong_size(url, None, end, None)
+            return data
+
+        return io.BufferedReader(RangeFile(read_range, info.size), _BUFFER)
+
+    def stat(self, url: str) -> FileInfo | None:
+        """None when there is no such file, as for a folder."""
+        if urls.is_local(url):
+            return local.stat(_path(url))
+        with self._remote("read", url) as (backend, url, effort):
+            try:
+                return backend.stat(url, effort)
+            except DeniedError:
+                if backend.hides_absence(url, effort):
+                    return None
+                raise
+
+    def list(self, url: str) -> Files:
+        """The files at any depth below a folder, sorted by URL. Empty when it is absent."""
+        if urls.is_local(url):
+            return local.list_files(urls.normalize(url))
+        with self._remote("list", url) as (backend, url, effort):
+            return sorted(backend.files(url, effort, deep=True))
+
+    def glob(self, pattern: str) -> Files:
+        if urls.is_local(pattern):
+            return local.glob(urls.normalize(pattern))
+        from fsspec.utils import glob_translate
+
+        folder = pattern = urls.normalize(pattern)
+        while urls.has_glob(folder):
+            if urls.parent(folder) == folder:
+                raise ValueError(f"{urls.redact(pattern)} has a wildcard in its bucket or host.")
+            folder = urls.parent(folder)
+        if folder == pattern:
+            return [info] if (info := self.stat(pattern)) else []
+        wanted = urls.relative(pattern, folder)
+        matches = re.compile(glob_translate(wanted)).match
+        with self._remote("list", folder) as (backend, folder, effort):
+            found = backend.files(folder, effort, deep="/" in wanted or "**" in wanted)
+        hidden_too = urls.name(pattern).startswith(".")
+        return sorted(
+            info
+            for info in found
+            if matches(urls.relative(info.url, folder))
+            and (hidden_too or not urls.name(info.url).startswith("."))
+        )
+
+    def write(self, url: str, data: bytes, *, exclusive: bool = False) -> None:
+        """Store `data` whole or not at all. With `exclusive`, an existing file is an error."""
+        if urls.is_local(url):
+            with LocalFile(_path(url), exclusive=exclusive) as file:
+                file.write(data)
+        else:
+            self._upload(url, io.BytesIO(data), memoryview(data).nbytes, exclusive=exclusive)
+
+    def create(self, url: str) -> PendingFile:
+        if urls.is_local(url):
+            return LocalFile(_path(url))
+        with self._remote("write", url) as (backend, url, _):
+            backend.check_writable(url)
+        return SpooledFile(urls.redact(url), partial(self._upload, url))
+
+    def remove(self, url: str) -> None:
+        """A missing file is fine."""
+        if urls.is_local(url):
+            local.remove(_path(url))
+        else:
+            with self._remote("remove", url) as (backend, url, effort):
+                backend.remove(url, effort)
+
+    def _upload(self, url: str, file: IO[bytes], size: int, *, exclusive: bool = False) -> None:
+        with self._remote("write", url) as (backend, url, effort):
+            backend.check_writable(url)
+            backend.put(url, file, size, effort, exclusive=exclusive)
+
+    @contextmanager
+    def _remote(self, verb: str, url: str) -> Iterator[tuple[Backend, str, Effort]]:
+        url = urls.normalize(url)
+        shown = urls.redact(url)
+        server = "/".join(shown.split("/")[:3])
+        effort = Effort(f"{verb} {shown}", self.counters, known=server in self._known_servers)
+        try:
+            key = (os.getpid(), urls.protocol(url) + ("::" if "::" in url else ""))
+            if key not in self._backends:
+                self._backends[key] = backends.backend_for(url, self._options)
+            yield self._backends[key], url, effort
+        except (TokenstreamError, ValueError, TypeError) as error:
+            if len(error.args) == 1:
+                error.args = (scrub(str(error), self._options),)
+            cut_chain(error)
+            raise
+        finally:
+            if effort.known:
+                self._known_servers.add(server)
+
+    def _counted(self, data: bytes, check: Check | None) -> bytes:
         self.counters.add("requests")
         self.counters.add("bytes_fetched", len(data))
-        if size < end or object_size not in (None, size):
-            raise DamagedError(f"{urls.redact(url)} has {size} bytes, not {object_size or end}.")
         if check:
             check(data)
         return data
 
-    def stream(self, url: str, start: int = 0) -> Generator[bytes, None, None]:
-        if urls.is_local(url):
-            yield from local.stream(urls.normalize(url), start)
-        else:
-            yield self.read(url)[start:]
+    def _verified(self, fetch: Callable[[], bytes], check: Check | None) -> bytes:
+        tries = 0
+        while True:
+            data, tries = fetch(), tries + 1
+            try:
+                if check:
+                    check(data)
+                return data
+            except DamagedError:
+                if tries == WRONG_BYTES_TRIES:
+                    raise
+                self.counters.add("retries")
 
-    def open(self, url: str) -> BinaryIO:
-        return io.BytesIO(self.read(url))
-
-    def stat(self, url: str) -> FileInfo | None:
-        if urls.is_local(url):
-            return local.stat(urls.normalize(url))
-        fs, path = self._fs(url)
-        return FileInfo(url, fs.size(path), "") if fs.isfile(path) else None
-
-    def list(self, url: str) -> Files:
-        if urls.is_local(url):
-            return local.list_files(urls.normalize(url))
-        fs, path = self._fs(url)
-        found = fs.find(path, detail=True).items()
-        return [FileInfo(url + n[len(path) :], i["size"], "") for n, i in found if n != path]
-
-    def glob(self, pattern: str) -> Files:
-        return local.glob(urls.normalize(pattern))
-
-    def write(self, url: str, data: bytes, *, exclusive: bool = False) -> None:
-        if urls.is_local(url):
-            with local.LocalFile(urls.normalize(url), exclusive=exclusive) as file:
-                file.write(data)
-            return
-        if exclusive and self.stat(url):
-            raise ExistsError(f"{urls.redact(url)} already exists.")
-        fs, path = self._fs(url)
-        fs.pipe_file(path, data)
-
-    def create(self, url: str) -> PendingFile:
-        return local.LocalFile(urls.normalize(url)) if urls.is_local(url) else _Held(self, url)
-
-    def remove(self, url: str) -> None:
-        if urls.is_local(url):
-            local.remove(urls.normalize(url))
-        elif self.stat(url):
-            fs, path = self._fs(url)
-            fs.rm_file(path)
+    def _cached(self, key: str, size: int, check: Check | None) -> bytes | None:
+        data = self.cache.get(key)
+        if data is None or len(data) != size:
+            return None
+        try:
+            if check:
+                check(data)
+        except DamagedError:
+            self.cache.drop(key)
+            return None
+        self.counters.add("cache_hits")
+        return data
 
 
-class _Held(PendingFile):
-    def __init__(self, storage: Storage, url: str) -> None:
-        self._storage, self._url, self._data = storage, url, io.BytesIO()
+def _path(url: str) -> str:
+    return url if url.startswith("/") else urls.normalize(url)
 
-    def write(self, data: bytes | bytearray | memoryview) -> int:
-        return self._data.write(data)
 
-    def commit(self) -> None:
-        self._storage.write(self._url, self._data.getvalue())
-
-    def discard(self) -> None:
-        self._data.close()
+def _wrong_size(url: str, size: int | None, end: int, expected: int | None) -> DamagedError:
+    if size is None:
+        found = f"ends before byte {end:,}"
+    elif expected in (None, size):
+        found = f"has {size:,} bytes where at least {end:,} were expected"
+    else:
+        found = f"has {size:,} bytes where {expected:,} were expected"
+    return DamagedError(
+        f"{urls.redact(url)} {found}: it was cut short or replaced. Restore it from a copy."
+    )

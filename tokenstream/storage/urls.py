@@ -85,11 +85,11 @@ def expand_braces(url: str) -> list[str]:
     """The URLs that a pattern such as "shard-{000..127}.tar" or "{a,b}/x.tar" stands for."""
     if "{" not in url:
         return [url]
-    from braceexpand import UnbalancedBracesError, braceexpand
+    from braceexpand import braceexpand
 
     try:
         return list(braceexpand(url, escape=False))
-    except UnbalancedBracesError:
+    except ValueError:  # The braces are unbalanced, so they are part of the name.
         return [url]
 
 

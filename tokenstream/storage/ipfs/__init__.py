@@ -1,0 +1,1 @@
+"""ipfs://CID/path through gateways that need not be trusted."""

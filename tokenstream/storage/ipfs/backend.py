@@ -1,0 +1,181 @@
+"""Walks from a URL's CID down to the bytes, and checks every block on the way."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Generator, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from tokenstream.errors import DamagedError, DataError, NotFoundError
+from tokenstream.storage import urls
+from tokenstream.storage.backend import Backend, FileInfo, Reply
+from tokenstream.storage.ipfs import unixfs
+from tokenstream.storage.ipfs.cid import CID, RAW
+from tokenstream.storage.ipfs.gateways import Archive, Gateways
+from tokenstream.storage.ipfs.unixfs import Link, Node
+from tokenstream.storage.retry import Effort
+from tokenstream.threads import map_ahead
+
+_NODE_MEMORY = 64 * 2**20
+_BYTES_PER_LINK = 300
+_BLOCKS_IN_FLIGHT = 8
+
+
+class IPFSBackend(Backend):
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._gateways = Gateways(options)
+        self._nodes = _RecentNodes()
+
+    def get(self, url: str, start: int, end: int | None, effort: Effort) -> Reply:
+        cid = self._resolve(url, effort)
+        node = self._node(cid, effort) if cid else None
+        if cid is None or node is None or not _is_file(url, node):
+            raise NotFoundError(f"{url} {'is a folder, not a file' if cid else 'does not exist'}.")
+        chunks = self._read(cid, node, start, min(node.size, end or node.size), effort)
+        return Reply(chunks, node.size, str(cid), chunks.close)
+
+    def stat(self, url: str, effort: Effort) -> FileInfo | None:
+        cid = self._resolve(url, effort)
+        return self._describe(url, Link(cid, "", None), effort) if cid else None
+
+    def files(self, url: str, effort: Effort, *, deep: bool) -> list[FileInfo]:
+        found = []
+        for child, info in self.children(url, effort) or ():
+            if info:
+                found.append(info)
+            elif deep:
+                found += self.files(child, effort, deep=True)
+        return found
+
+    def is_folder(self, url: str, effort: Effort) -> bool:
+        cid = self._resolve(url, effort)
+        return cid is not None and not _is_file(url, self._node(cid, effort))
+
+    def children(self, url: str, effort: Effort) -> list[tuple[str, FileInfo | None]] | None:
+        """A folder's entries, where a folder has no FileInfo. None when `url` is no folder."""
+        cid = self._resolve(url, effort)
+        if cid is None or _is_file(url, node := self._node(cid, effort)):
+            return None
+
+        def describe(link: Link) -> tuple[str, FileInfo | None]:
+            if link.name in ("", ".", "..") or "/" in link.name:
+                raise DamagedError(f"{url} has an entry with the invalid name {link.name!r}.")
+            child = urls.join(url, link.name)
+            return child, self._describe(child, link, effort)
+
+        return list(map_ahead(describe, self._entries(node, effort), threads=_BLOCKS_IN_FLIGHT))
+
+    def _describe(self, url: str, link: Link, effort: Effort) -> FileInfo | None:
+        if link.cid.codec == RAW and link.stored_size:
+            return FileInfo(url, link.stored_size, str(link.cid))
+        node = self._node(link.cid, effort)
+        return FileInfo(url, node.size, str(link.cid)) if _is_file(url, node) else None
+
+    def _entries(self, folder: Node, effort: Effort) -> Iterator[Link]:
+        skip = folder.label_length
+        inner = [link.cid for link in folder.links if skip and len(link.name) == skip]
+        for link in folder.links:
+            if not skip or len(link.name) > skip:
+                yield link._replace(name=link.name[skip:])
+        for node in map_ahead(partial(self._node, effort=effort), inner, threads=_BLOCKS_IN_FLIGHT):
+            yield from self._entries(node, effort)
+
+    def _resolve(self, url: str, effort: Effort) -> CID | None:
+        root, *names = url.partition("://")[2].removeprefix("ipfs/").split("/")
+        cid: CID | None = CID.parse(root)
+        for name in filter(None, names):
+            cid = self._find(self._node(cid, effort), name, effort) if cid else None
+        return cid
+
+    def _find(self, folder: Node, name: str, effort: Effort, level: int = 0) -> CID | None:
+        if folder.kind not in (unixfs.FOLDER, unixfs.SHARDED_FOLDER):
+            return None
+        label = folder.slot_label(name, level) if folder.label_length else ""
+        for link in folder.links:
+            if link.name == label + name:
+                return link.cid
+            if label and link.name == label:
+                return self._find(self._node(link.cid, effort), name, effort, level + 1)
+        return None
+
+    def _read(
+        self, cid: CID, node: Node, start: int, end: int, effort: Effort
+    ) -> Generator[bytes, None, None]:
+        if start >= end:
+            return
+        archive = self._gateways.archive(cid, start, end, effort) if node.links else None
+        finished = False
+        try:
+            yield from self._content(node, start, end, archive, effort)
+            finished = True
+        finally:
+            if archive:
+                archive.close(finished=finished)
+
+    def _content(
+        self, node: Node, start: int, end: int, archive: Archive | None, effort: Effort
+    ) -> Iterator[bytes]:
+        if start < len(node.data):
+            yield node.data[start:end]
+        wanted, offset = [], len(node.data)
+        for link, size in zip(node.links, node.sizes, strict=True):
+            if size and offset < end and offset + size > start:
+                wanted.append((link.cid, offset, size))
+            offset += size
+        children = self._load([cid for cid, _, _ in wanted], archive, effort)
+        for (cid, offset, size), child in zip(wanted, children, strict=True):
+            if not child.is_file or child.size != size:
+                raise DamagedError(f"Cannot {effort.action}: the block {cid} has the wrong size.")
+            yield from self._content(child, max(0, start - offset), end - offset, archive, effort)
+
+    def _load(self, cids: list[CID], archive: Archive | None, effort: Effort) -> Iterator[Node]:
+        """From the archive while it serves, and the rest one by one."""
+        done = 0
+        while archive and done < len(cids) and (block := archive.block(cids[done])) is not None:
+            yield unixfs.decode(cids[done], block)
+            done += 1
+        fetch = partial(self._node, effort=effort, keep_data=False)
+        yield from map_ahead(fetch, cids[done:], threads=_BLOCKS_IN_FLIGHT)
+
+    def _node(self, cid: CID, effort: Effort, *, keep_data: bool = True) -> Node:
+        node = self._nodes.get(cid)
+        if node is None:
+            node = unixfs.decode(cid, self._gateways.block(cid, effort))
+            if keep_data or node.links:
+                self._nodes.put(cid, node)
+        return node
+
+
+class _RecentNodes:
+    """Folders and the tops of files, so that a read needs no request to find its file."""
+
+    def __init__(self) -> None:
+        self._nodes: OrderedDict[CID, Node] = OrderedDict()
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def get(self, cid: CID) -> Node | None:
+        with self._lock:
+            if cid in self._nodes:
+                self._nodes.move_to_end(cid)
+            return self._nodes.get(cid)
+
+    def put(self, cid: CID, node: Node) -> None:
+        with self._lock:
+            self._size += 0 if cid in self._nodes else _memory(node)
+            self._nodes[cid] = node
+            while self._size > _NODE_MEMORY:
+                self._size -= _memory(self._nodes.popitem(last=False)[1])
+
+
+def _memory(node: Node) -> int:
+    return len(node.data) + _BYTES_PER_LINK * (1 + len(node.links))
+
+
+def _is_file(url: str, node: Node) -> bool:
+    if not node.is_file and node.kind not in (unixfs.FOLDER, unixfs.SHARDED_FOLDER):
+        raise DataError(
+            f"{url} is a symbolic link, which is not followed on IPFS. Publish the data with "
+            "`tokenstream publish`, which stores the files that links point to."
+        )
+    return node.is_file

@@ -1,0 +1,184 @@
+"""Verified blocks from gateways: https://specs.ipfs.tech/http-gateways/trustless-gateway/."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from typing import Any
+
+from tokenstream.errors import StorageError
+from tokenstream.storage import urls, web
+from tokenstream.storage.ipfs.cid import CID, IDENTITY, read_varint
+from tokenstream.storage.ipfs.discovery import find_gateways
+from tokenstream.storage.retry import Backoff, Effort, Fault, Unreachable, WrongBytes
+
+log = logging.getLogger(__name__)
+
+_LARGEST_BLOCK = 4 * 2**20
+_RAW = "application/vnd.ipld.raw"
+_CAR = "application/vnd.ipld.car"
+_UNASKED_BYTES = 2 * 2**20
+_CAR_STRIKES = 3
+
+
+class Gateways:
+    """Asks one gateway until it fails, and then the next."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._addresses = find_gateways(options)
+        self._client = web.Client(options.get("headers"))
+        self._current = 0
+        self._strikes: dict[str, int] = {}  # Archives in a row that were refused or off range.
+        self._liars: set[str] = set()
+
+    def block(self, cid: CID, effort: Effort) -> bytes:
+        if cid.hash_code == IDENTITY:
+            return cid.digest
+        return effort.run(lambda: self._block_from_any(cid, effort))
+
+    def archive(self, cid: CID, start: int, end: int, effort: Effort) -> "Archive | None":
+        """The blocks of a range of a file in one request, if the gateway can do that."""
+        address = self._addresses[self._current]
+        if self._strikes.get(address, 0) >= _CAR_STRIKES:
+            return None
+        query = f"format=car&dag-scope=entity&entity-bytes={start}:{end - 1}"
+        accept = {"Accept": f"{_CAR}; version=1; order=dfs; dups=y"}
+        try:
+            response = self._client.request(f"{address}/ipfs/{cid}?{query}", effort, accept)
+        except Fault as fault:
+            self.failed(address, fault, effort)
+            return None
+        if response.status == 200 and response.headers.get("Content-Type", "").startswith(_CAR):
+            return Archive(self, address, response, effort)
+        response.text()
+        if response.status not in (404, 410, 451):
+            self.judge(address, useful=False)
+        return None
+
+    def judge(self, address: str, *, useful: bool) -> None:
+        self._strikes[address] = 0 if useful else self._strikes.get(address, 0) + 1
+
+    def failed(self, address: str, fault: Fault, effort: Effort) -> None:
+        """Move on to the next gateway, or wait for the only one."""
+        self._leave(address, fault)
+        if len(self._addresses) == 1:
+            Backoff(effort).wait(fault)
+        else:
+            effort.counters.add("retries")
+
+    def _leave(self, address: str, reason: Exception) -> None:
+        if self._addresses[self._current] == address:
+            self._current = (self._addresses.index(address) + 1) % len(self._addresses)
+        if isinstance(reason, WrongBytes) and address not in self._liars:
+            self._liars.add(address)
+            log.warning("Discarded an answer: %s.", str(reason))
+
+    def _block_from_any(self, cid: CID, effort: Effort) -> bytes:
+        failures: list[Exception] = []
+        first = self._current
+        for address in self._addresses[first:] + self._addresses[:first]:
+            if failures:
+                effort.counters.add("retries")
+            try:
+                return self._block_from(address, cid, effort)
+            except (Fault, StorageError) as error:
+                failures.append(error)
+                self._leave(address, error)
+        reasons = "; ".join(map(str, failures))
+        faults = [failure for failure in failures if isinstance(failure, Fault)]
+        if not faults:
+            # Not NotFoundError: only a verified folder proves that a file does not exist.
+            raise StorageError(
+                f"Cannot {effort.action}: {reasons}. Check that the data is still pinned, and "
+                "that IPFS_GATEWAY names a gateway that reaches it."
+            )
+        kinds = {type(fault) for fault in faults}
+        combined = (
+            Fault if Fault in kinds else Unreachable if Unreachable in kinds else WrongBytes
+        )(reasons)
+        combined.wait_seconds = max(fault.wait_seconds for fault in faults)
+        raise combined
+
+    def _block_from(self, address: str, cid: CID, effort: Effort) -> bytes:
+        url = f"{address}/ipfs/{cid}?format=raw"
+        with closing(self._client.request(url, effort, {"Accept": _RAW})) as response:
+            if response.status != 200:
+                raise StorageError(f"{response.describe()} for the block {cid}")
+            block = response.read(_LARGEST_BLOCK)
+            if response.read(1):  # This also notices a body that was cut short.
+                block = b""
+        if cid.matches(block):
+            return block
+        if not response.headers.get("Content-Type", "").startswith(_RAW):
+            raise StorageError(f"{web.host_of(url)} does not serve blocks that can be verified")
+        raise _wrong_bytes(address, cid)
+
+
+class Archive:
+    """A CAR stream, read as far as each wanted block. Nothing about it is trusted."""
+
+    def __init__(
+        self, gateways: Gateways, address: str, response: web.Response, effort: Effort
+    ) -> None:
+        self._gateways, self._address = gateways, address
+        self._response, self._effort = response, effort
+        self._blocks: dict[CID, bytes] = {}  # Kept, since a repeated block may be sent only once.
+        self._started = False
+        self.usable = True
+
+    def block(self, cid: CID) -> bytes | None:
+        """None when this block, and those after it, must be fetched some other way."""
+        if cid.hash_code == IDENTITY:
+            return cid.digest
+        if not self.usable:
+            return None
+        try:
+            if self._advance_to(cid):
+                if cid.matches(self._blocks[cid]):
+                    return self._blocks[cid]
+                raise _wrong_bytes(self._address, cid)
+            self._abandon()
+            self._gateways.judge(self._address, useful=False)
+        except Fault as fault:
+            self._abandon()
+            self._gateways.failed(self._address, fault, self._effort)
+        return None
+
+    def close(self, *, finished: bool) -> None:
+        if self.usable and finished:
+            self._gateways.judge(self._address, useful=True)
+            with suppress(Fault):
+                self._response.read(1)  # At the end of the body, this frees the connection.
+        self._abandon()
+
+    def _abandon(self) -> None:
+        self.usable = False
+        self._response.close()
+
+    def _advance_to(self, cid: CID) -> bool:
+        passed = 0
+        try:
+            if not self._started:
+                self._started = True
+                self._section()  # The header, whose roots prove nothing.
+            while cid not in self._blocks and passed <= _UNASKED_BYTES:
+                section = self._section()
+                found, at = CID.read(section, 0)
+                self._blocks[found] = section[at:]
+                passed += len(section)
+        except ValueError:
+            return False
+        return cid in self._blocks
+
+    def _section(self) -> bytes:
+        head = self._response.read(4)  # No section is shorter, and no length is longer.
+        length, at = read_varint(head, 0)
+        if not 4 <= length <= _LARGEST_BLOCK:
+            raise ValueError("not the length of a block")
+        section = head[at:] + self._response.read(length - len(head) + at)
+        if len(section) < length:
+            raise ValueError("a block is cut short")
+        return section
+
+
+def _wrong_bytes(address: str, cid: CID) -> WrongBytes:
+    return WrongBytes(f"the gateway {urls.redact(address)} sent wrong bytes for the block {cid}")

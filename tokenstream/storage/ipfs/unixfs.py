@@ -1,0 +1,129 @@
+"""Files and folders as IPFS stores them: https://specs.ipfs.tech/unixfs/."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tokenstream.errors import DamagedError, DataError
+from tokenstream.storage.ipfs.cid import CID, DAG_PB, RAW, read_varint
+
+RAW_FILE, FOLDER, FILE, SHARDED_FOLDER = 0, 1, 2, 5
+
+_MASK = 2**64 - 1
+
+
+class Link(NamedTuple):
+    cid: CID
+    name: str
+    stored_size: int | None  # Of all blocks below. For a raw block, its length.
+
+
+class Node(NamedTuple):
+    """A file is its `data`, then its links' content, of `sizes` bytes each."""
+
+    kind: int
+    data: bytes
+    links: tuple[Link, ...] = ()
+    sizes: tuple[int, ...] = ()
+    fanout: int = 0
+
+    @property
+    def is_file(self) -> bool:
+        return self.kind in (RAW_FILE, FILE)
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + sum(self.sizes)
+
+    @property
+    def label_length(self) -> int:
+        """In a sharded folder, each name begins with its slot's number in this many digits."""
+        return len(f"{self.fanout - 1:X}") if self.kind == SHARDED_FOLDER else 0
+
+    def slot_label(self, name: str, level: int) -> str:
+        bits = self.fanout.bit_length() - 1
+        hashed = murmur3(name.encode(errors="surrogateescape"))
+        slot = (hashed << (bits * level) & _MASK) >> (64 - bits)
+        return f"{slot:0{self.label_length}X}"
+
+
+def decode(cid: CID, block: bytes) -> Node:
+    if cid.codec == RAW:
+        return Node(FILE, block)
+    if cid.codec != DAG_PB:
+        raise DataError(f"The IPFS block {cid} is not a file or a folder (codec {cid.codec:#x}).")
+    try:
+        outer = list(_fields(block))
+        links = tuple(_link(value) for number, value in outer if number == 2)
+        inner = list(_fields(dict(outer)[1]))
+        sizes = tuple(size for number, value in inner if number == 4 for size in _numbers(value))
+        fields = dict(inner)
+        node = Node(fields[1], fields.get(2, b""), links, sizes, fields.get(6, 0))
+        if node.is_file and len(sizes) != len(links):
+            raise ValueError("sizes and links differ in number")
+        if node.kind == SHARDED_FOLDER and (node.fanout < 2 or node.fanout.bit_count() != 1):
+            raise ValueError("the fanout is no power of two")
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise DamagedError(f"The IPFS block {cid} is not a well-formed file or folder.") from None
+    return node
+
+
+def murmur3(data: bytes) -> int:
+    """The first 64 bits of MurmurHash3_x64_128, which places a name in a sharded folder."""
+    first, second = 0x87C37B91114253D5, 0x4CF5AD432745937F
+    a = b = 0
+    whole = len(data) // 16
+    padded = data.ljust(16 * (whole + 1), b"\0")
+    for number, (low, high) in enumerate(struct.iter_unpack("<QQ", padded)):
+        a ^= _rotate(low * first, 31) * second & _MASK
+        if number < whole:
+            a = ((_rotate(a, 27) + b) * 5 + 0x52DCE729) & _MASK
+        b ^= _rotate(high * second, 33) * first & _MASK
+        if number < whole:
+            b = ((_rotate(b, 31) + a) * 5 + 0x38495AB5) & _MASK
+    a, b = a ^ len(data), b ^ len(data)
+    return (_avalanche(a + b) + _avalanche(a + 2 * b)) & _MASK
+
+
+def _rotate(value: int, bits: int) -> int:
+    value &= _MASK
+    return (value << bits | value >> (64 - bits)) & _MASK
+
+
+def _avalanche(value: int) -> int:
+    value &= _MASK
+    for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
+        value = (value ^ value >> 33) * factor & _MASK
+    return value ^ value >> 33
+
+
+def _link(message: bytes) -> Link:
+    fields = dict(_fields(message))
+    name = fields.get(2, b"").decode(errors="surrogateescape")
+    return Link(CID.read(fields[1], 0)[0], name, fields.get(3))
+
+
+def _numbers(value: int | bytes) -> Iterator[int]:
+    """A repeated number comes alone, or packed with others."""
+    if isinstance(value, int):
+        yield value
+        return
+    at = 0
+    while at < len(value):
+        number, at = read_varint(value, at)
+        yield number
+
+
+def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
+    """The numbered fields of a Protocol Buffers message."""
+    at = 0
+    while at < len(message):
+        tag, at = read_varint(message, at)
+        value, at = read_varint(message, at)
+        if tag & 7 == 0:
+            yield tag >> 3, value
+        elif tag & 7 == 2 and at + value <= len(message):
+            yield tag >> 3, message[at : at + value]
+            at += value
+        else:
+            raise ValueError("a field is malformed")

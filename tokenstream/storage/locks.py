@@ -1,0 +1,78 @@
+"""Locks between the threads and processes of one machine. They die with their holder."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_open_locks: set[int] = set()
+
+
+@contextmanager
+def file_lock(path: str, timeout: float | None) -> Iterator[bool]:
+    """Yields whether the lock is held: not on a read-only disk, nor once `timeout` has passed.
+
+    The file is removed on release, so that a lock for each cache key leaves nothing behind.
+    """
+    owner, descriptor = os.getpid(), _acquire(path, timeout)
+    try:
+        yield descriptor is not None
+    finally:
+        if descriptor is not None and os.getpid() == owner:
+            with suppress(OSError):
+                os.unlink(path)
+            _release(descriptor)
+
+
+def _acquire(path: str, timeout: float | None) -> int | None:
+    started = time.monotonic()
+    while True:
+        try:
+            descriptor = _open(path)
+        except OSError:
+            return None
+        held = False
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The last holder may have removed the file after we opened it.
+            if held := os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                return descriptor
+        except (BlockingIOError, FileNotFoundError):
+            pass
+        except OSError:
+            return None
+        finally:
+            if not held:
+                _release(descriptor)
+        waited = time.monotonic() - started
+        if timeout is not None and waited > timeout:
+            return None
+        time.sleep(min(0.001 + waited / 8, 0.1))
+
+
+def _open(path: str) -> int:
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    _open_locks.add(descriptor)
+    return descriptor
+
+
+def _release(descriptor: int) -> None:
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    _open_locks.discard(descriptor)
+    os.close(descriptor)
+
+
+def _close_inherited() -> None:
+    """A child's copy of a descriptor would keep the lock of a killed parent alive."""
+    while _open_locks:
+        with suppress(OSError):
+            os.close(_open_locks.pop())
+
+
+os.register_at_fork(after_in_child=_close_inherited)
