@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tokenstream import __version__
-from tokenstream.cli import bf16, cache, publish, repack
+from tokenstream.cli import bf16, cache, publish, repack, write
 from tokenstream.errors import TokenstreamError
 from tokenstream.terminal import printable
 
@@ -17,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(write.write)
 app.command()(repack.repack)
 app.add_typer(bf16.app, name="bf16")
 app.add_typer(cache.app, name="cache")

@@ -1,0 +1,103 @@
+"""`tokenstream write`."""
+
+import os
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tokenstream.cli import options
+from tokenstream.terminal import printable
+from tokenstream.units import format_size
+
+_PARTS = "text, messages, prompt, input, completion, system, history or tools"
+
+
+def write(
+    inputs: Annotated[
+        list[str], Argument(metavar="INPUT...", help="Files, folders, patterns or URLs.")
+    ],
+    out: Annotated[str, Option(metavar="URL", help="The folder or prefix of the data set.")],
+    tokenizer: Annotated[
+        str, Option(metavar="NAME", help="A Hugging Face name or folder, or 'bytes'.")
+    ],
+    column: Annotated[
+        list[str] | None,
+        Option(metavar="PART=NAME", help=f"The column that holds the {_PARTS}. Repeatable."),
+    ] = None,
+    meta: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A column to keep as metadata. Repeatable.")
+    ] = None,
+    chat_template: Annotated[
+        str | None,
+        Option(metavar="FILE", help="A Jinja file, 'plain' or 'none'. [default: the tokenizer's]"),
+    ] = None,
+    split: Annotated[
+        str, Option(metavar="file|paragraph|line", help="One document of a text file.")
+    ] = "file",
+    separator: Annotated[
+        str | None, Option(metavar="TEXT", help="What stands between a text file's documents.")
+    ] = None,
+    input_format: Annotated[
+        str | None, Option(metavar="text|json|csv|parquet", help="Where a file's name misleads.")
+    ] = None,
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="For files that are neither UTF-8 nor UTF-16.")
+    ] = None,
+    on_error: Annotated[
+        str, Option(metavar="raise|skip", help="What to do with a record of the wrong shape.")
+    ] = "raise",
+    shuffle: Annotated[bool, Option("--shuffle", help="Store samples in a random order.")] = False,
+    seed: Annotated[int, Option(metavar="N", help="The seed of --shuffle.")] = 0,
+    format: Annotated[str, Option(metavar="tar.zst|tar", help="The shards' format.")] = "tar.zst",
+    shard_size: Annotated[str, Option(metavar="SIZE", help="The most a shard holds.")] = "256MB",
+    overwrite: options.Overwrite = False,
+    workers: options.Workers = None,
+    cluster: options.Cluster = None,
+    storage_option: options.StorageOptions = None,
+    quiet: options.Quiet = False,
+) -> None:
+    """Tokenize text or chat records into shards.
+
+    Reads text, JSON Lines, JSON, CSV and Parquet, compressed or not. Run the same command again to
+    continue after an interruption.
+    """
+    from tokenstream.storage import urls
+    from tokenstream.writers.tokenize import tokenize
+
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns about models we never load.
+    summary = tokenize(
+        inputs,
+        out,
+        tokenizer=tokenizer,
+        columns=options.key_values(column, "--column"),
+        meta=meta or (),
+        chat_template=chat_template,
+        split=split,
+        separator=separator,
+        input_format=input_format,
+        encoding=encoding,
+        on_error=on_error,
+        shuffle=shuffle,
+        seed=seed,
+        format=format,
+        shard_size=shard_size,
+        overwrite=overwrite,
+        workers=workers,
+        cluster=cluster,
+        progress=not quiet,
+        storage_options=options.storage_options(storage_option),
+    )
+    where = printable(urls.redact(summary.url))
+    print(f"{where} is up to date." if summary.up_to_date else f"Wrote {where}.")
+    rows = {
+        "samples": f"{summary.samples:,}",
+        "tokens": f"{summary.tokens:,}",
+        "with a loss": summary.target_tokens < summary.tokens and f"{summary.target_tokens:,}",
+        "longest": f"{summary.longest:,} tokens",
+        "shards": f"{summary.shards:,} ({format_size(summary.size)})",
+        "left out, empty": summary.empty_records and f"{summary.empty_records:,}",
+        "left out, bad": summary.bad_records and f"{summary.bad_records:,}",
+    }
+    for label, value in rows.items():
+        if value:
+            print(f"  {label:<16}{value}")

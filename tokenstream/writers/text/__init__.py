@@ -1,0 +1,1 @@
+"""The parts of `tokenize`: files to records, records to examples, examples to shards."""
