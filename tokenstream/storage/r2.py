@@ -1,10 +1,12 @@
 """Turns R2's settings into arguments for s3fs."""
 
+import inspect
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
+import s3fs
 from aiobotocore.session import AioSession
 from botocore.exceptions import ProfileNotFound
 
@@ -17,10 +19,19 @@ NO_KEYS = (
 _NO_ENDPOINT = (
     "Set R2_ACCOUNT_ID or R2_ENDPOINT_URL, or pass account_id or endpoint_url in storage_options."
 )
+_S3FS_OPTIONS = {
+    *inspect.signature(s3fs.S3FileSystem.__init__).parameters,
+    *("profile", "skip_instance_cache", "use_listings_cache", "listings_expiry_time", "max_paths"),
+}
 
 
 def s3_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
     """`options` with the defaults that suit every S3 server."""
+    if unknown := sorted(options.keys() - _S3FS_OPTIONS):
+        raise TypeError(
+            f"Unknown storage_options for a bucket: {', '.join(unknown)}. The usual ones are "
+            "endpoint_url, key, secret, token, profile, anon, client_kwargs and config_kwargs."
+        )
     config = {
         # R2 and others have refused the checksums that botocore adds unasked.
         "request_checksum_calculation": "when_required",
@@ -32,12 +43,15 @@ def s3_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def r2_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
     """Options come first, then the R2 variables, then AWS's variables and profiles."""
-    arguments = s3_arguments(options)
+    rest = dict(options)
+    account, jurisdiction = rest.pop("account_id", None), rest.pop("jurisdiction", None)
+    arguments = s3_arguments(rest)
     client = arguments["client_kwargs"] = dict(arguments.get("client_kwargs", {}))
     profile = arguments.pop("profile", None)
     session = arguments["session"] = arguments.get("session") or AioSession(profile=profile)
     try:
-        endpoint = _endpoint(arguments, client, session)
+        named = client.pop("endpoint_url", None) or arguments.get("endpoint_url")
+        endpoint = _endpoint(named, account, jurisdiction or _variable("R2_JURISDICTION"), session)
         # Only Amazon's machines answer at these addresses, and never with keys for R2.
         for source in ("iam-role", "container-role"):
             session.get_component("credential_provider").remove(source)
@@ -62,12 +76,11 @@ def r2_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def _endpoint(arguments: dict[str, Any], client: dict[str, Any], session: Any) -> str | None:
-    account = arguments.pop("account_id", None)
-    jurisdiction = arguments.pop("jurisdiction", None) or _variable("R2_JURISDICTION")
+def _endpoint(
+    named: str | None, account: str | None, jurisdiction: str | None, session: Any
+) -> str | None:
     endpoint: str | None = (
-        client.pop("endpoint_url", None)
-        or arguments.get("endpoint_url")
+        named
         or _account_endpoint(account, jurisdiction)
         or _variable("R2_ENDPOINT_URL")
         or _account_endpoint(_variable("R2_ACCOUNT_ID"), jurisdiction)
@@ -85,7 +98,7 @@ def _endpoint(arguments: dict[str, Any], client: dict[str, Any], session: Any) -
 def _account_endpoint(account: str | None, jurisdiction: str | None) -> str | None:
     if not account:
         return None
-    labels = [account, *([] if jurisdiction in (None, "default") else [str(jurisdiction)])]
+    labels = [str(account), *([] if jurisdiction in (None, "default") else [str(jurisdiction)])]
     if not all(re.fullmatch(r"[0-9A-Za-z-]+", label) for label in labels):
         raise ValueError(
             "R2_ACCOUNT_ID and R2_JURISDICTION take letters and digits only. "

@@ -72,8 +72,6 @@ class S3Client:
         self._fs = s3fs.S3FileSystem(**{**arguments, "skip_instance_cache": True})
         try:
             self.endpoint: str = self._fs.connect().meta.endpoint_url
-        except TypeError as error:
-            raise TypeError(f"{protocol}:// does not take these storage_options: {error}") from None
         except exceptions.BotoCoreError as error:
             raise StorageError(f"Cannot use {protocol}://: {error}. {self._keys_remedy}") from None
         self._signed: dict[tuple[str, str], tuple[float, str]] = {}

@@ -1,6 +1,7 @@
 """Verified blocks from gateways: https://specs.ipfs.tech/http-gateways/trustless-gateway/."""
 
 import logging
+import time
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import Any
@@ -18,6 +19,7 @@ _RAW = "application/vnd.ipld.raw"
 _CAR = "application/vnd.ipld.car"
 _UNASKED_BYTES = 2 * 2**20
 _CAR_STRIKES = 3
+_CAR_PAUSE_SECONDS = 120
 
 
 class Gateways:
@@ -27,7 +29,8 @@ class Gateways:
         self._addresses = find_gateways(options)
         self._client = web.Client(options.get("headers"))
         self._current = 0
-        self._strikes: dict[str, int] = {}  # Archives in a row that were refused or off range.
+        # How many archives in a row were refused or off range, and when the last one was.
+        self._strikes: dict[str, tuple[int, float]] = {}
         self._liars: set[str] = set()
 
     def block(self, cid: CID, effort: Effort) -> bytes:
@@ -38,7 +41,8 @@ class Gateways:
     def archive(self, cid: CID, start: int, end: int, effort: Effort) -> "Archive | None":
         """The blocks of a range of a file in one request, if the gateway can do that."""
         address = self._addresses[self._current]
-        if self._strikes.get(address, 0) >= _CAR_STRIKES:
+        strikes, last = self._strikes.get(address, (0, 0.0))
+        if strikes >= _CAR_STRIKES and time.monotonic() < last + _CAR_PAUSE_SECONDS:
             return None
         query = f"format=car&dag-scope=entity&entity-bytes={start}:{end - 1}"
         accept = {"Accept": f"{_CAR}; version=1; order=dfs; dups=y"}
@@ -55,7 +59,8 @@ class Gateways:
         return None
 
     def judge(self, address: str, *, useful: bool) -> None:
-        self._strikes[address] = 0 if useful else self._strikes.get(address, 0) + 1
+        strikes, _ = self._strikes.get(address, (0, 0.0))
+        self._strikes[address] = (0 if useful else strikes + 1, time.monotonic())
 
     def failed(self, address: str, fault: Fault, effort: Effort) -> None:
         """Move on to the next gateway, or wait for the only one."""
@@ -92,9 +97,8 @@ class Gateways:
                 "that IPFS_GATEWAY names a gateway that reaches it."
             )
         kinds = {type(fault) for fault in faults}
-        combined = (
-            Fault if Fault in kinds else Unreachable if Unreachable in kinds else WrongBytes
-        )(reasons)
+        most_hopeful = next(kind for kind in (Fault, Unreachable, WrongBytes) if kind in kinds)
+        combined = most_hopeful(reasons)
         combined.wait_seconds = max(fault.wait_seconds for fault in faults)
         raise combined
 
