@@ -19,6 +19,7 @@ _INPUT_FORMATS = ("text", "json", "csv", "parquet")
 _SPLITS = ("file", "paragraph", "line")
 _MAX_DOCUMENT_CHARACTERS = 100_000_000
 _NOT_UTF8 = "Save the file as UTF-8, or name its encoding, as in encoding='cp1252' (--encoding)."
+_NOT_TEXT = re.compile("[\0-\x08\x0e-\x1a\ufffd]")
 _COMPRESSED = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
 _BY_EXTENSION = {
     **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines", "jl"), "json"),
@@ -84,9 +85,7 @@ class FileRecords:
         if kind == "parquet" or head.startswith(b"PAR1\x15"):
             yield from self._parquet(chunks if text.compression_of(stored_head) else None)
             return
-        if head.startswith(b"PK\x03\x04") or "\0" in head.decode(
-            text.encoding_of(head, options.encoding), "ignore"
-        ):
+        if _is_binary(head, options.encoding):
             raise DataError(
                 f"{name} is not text, JSON, CSV or Parquet. Unpack or export it as one of those, "
                 "or leave it out with a pattern such as 'folder/**/*.txt'."
@@ -155,6 +154,12 @@ class FileRecords:
                     "with separator= (--separator)."
                 )
         return "".join(kept)
+
+
+def _is_binary(head: bytes, encoding: str | None) -> bool:
+    """One stray NUL does not make it so: some exports leave them in text."""
+    start = head.decode(text.encoding_of(head, encoding), "replace")
+    return "\0" in start and len(_NOT_TEXT.findall(start)) > len(start) / 8
 
 
 def _is_json_lines(start: str) -> bool:
