@@ -3,6 +3,7 @@ import datetime
 import gzip
 import io
 import json
+import os
 import sys
 
 import fsspec
@@ -189,6 +190,16 @@ def test_an_output_inside_the_input_folder_is_not_read(tmp_path, out):
     write_lines(tmp_path / "a.jsonl", RECORDS)
     runs = [ts.tokenize(tmp_path, tmp_path / out, tokenizer="bytes") for _ in range(2)]
     assert [(run.samples, run.up_to_date) for run in runs] == [(3, False), (3, True)]
+
+
+def test_a_pipe_is_read_once(tmp_path):
+    for up_to_date in (False, True):
+        reader, writer = os.pipe()
+        with open(writer, "wb") as pipe:
+            pipe.write(gzip.compress(JSON_LINES.encode()))
+        with open(reader):
+            summary = ts.tokenize(f"/dev/fd/{reader}", tmp_path, tokenizer="bytes")
+        assert (texts(tmp_path), summary.up_to_date) == (TEXTS, up_to_date)
 
 
 def test_records_come_from_any_iterable(tmp_path):

@@ -6,6 +6,7 @@ import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -284,3 +285,11 @@ def test_progress_shows_the_time_left(corpus, tmp_path, monkeypatch, capsys):
     assert lines[-1] == "Tokenizing: 100%, 0 s left"
     ts.tokenize(corpus, tmp_path / "quiet", workers=1, progress=False, **SMALL)
     assert not capsys.readouterr().err
+
+
+def test_the_manifests_note_and_the_shuffled_order_stay_as_released(tmp_path):
+    """A change to either would make every finished data set look out of date."""
+    golden = json.loads((Path(__file__).parents[1] / "golden/tokenize.json").read_text())
+    ts.tokenize(golden["records"], tmp_path, tokenizer="bytes", shuffle=True, seed=7)
+    assert manifest(tmp_path)["info"] == golden["info"]
+    assert list(samples(tmp_path)) == golden["keys"]

@@ -17,9 +17,8 @@ from tokenstream.writers.jobs import Job
 from tokenstream.writers.series import check_options
 from tokenstream.writers.text.examples import DOCUMENT, ExampleMaker, Tally
 from tokenstream.writers.text.files import read_options
-from tokenstream.writers.text.inputs import find_files, sort_out
 from tokenstream.writers.text.stages import Destination, write_shards
-from tokenstream.writers.text.tasks import FileInput, RecordInput
+from tokenstream.writers.text.tasks import FileInput, RecordInput, open_input
 from tokenstream.writers.text.template import choose_template
 
 log = logging.getLogger(__name__)
@@ -92,12 +91,7 @@ def tokenize(
     if on_error not in ("raise", "skip"):
         raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}")
     order = whole_number(seed, "seed") if shuffle else None
-    locations, records = sort_out(inputs)
-    source = (
-        FileInput(find_files(locations, storage, out=job.url), storage, reading)
-        if records is None
-        else RecordInput(records, reading)
-    )
+    source = open_input(inputs, storage, reading, job.url)
     loaded = load_tokenizer(tokenizer)
     template = choose_template(chat_template, loaded)
     options = {

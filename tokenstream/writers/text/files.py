@@ -73,11 +73,11 @@ class FileRecords:
 
     def __init__(self, file: FileInfo, storage: Storage, options: ReadOptions) -> None:
         self._file, self._storage, self._options = file, storage, options
-        self._name = urls.redact(file.url)
+        self.name = urls.redact(file.url)
         self.bytes_read = 0.0
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        options, name = self._options, self._name
+        options, name = self._options, self.name
         extension = _COMPRESSED.sub("", urls.name(self._file.url).lower()).rpartition(".")[2]
         kind = options.input_format or _BY_EXTENSION.get(extension)
         stored_head, stored = text.peek(self._chunks())
@@ -113,7 +113,7 @@ class FileRecords:
         with tempfile.TemporaryFile() if unpacked else self._storage.open(self._file.url) as file:
             for chunk in unpacked or ():
                 file.write(chunk)
-            rows = tables.read_parquet(file, self._name, self._options.columns, self._options.meta)
+            rows = tables.read_parquet(file, self.name, self._options.columns, self._options.meta)
             for row, total, record in rows:
                 self.bytes_read = self._file.size * row / total
                 yield f"row {row}", record
@@ -149,7 +149,7 @@ class FileRecords:
             size += len(piece)
             if size > _MAX_DOCUMENT_CHARACTERS:
                 raise DataError(
-                    f"{self._name}, line {line}: a document of over {_MAX_DOCUMENT_CHARACTERS:,} "
+                    f"{self.name}, line {line}: a document of over {_MAX_DOCUMENT_CHARACTERS:,} "
                     "characters. Cut the file up with split='paragraph' or 'line' (--split), or "
                     "with separator= (--separator)."
                 )

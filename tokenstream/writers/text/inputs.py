@@ -105,6 +105,10 @@ def _data_among(files: list[FileInfo]) -> list[FileInfo]:
     return data
 
 
+def is_pipe(file: FileInfo) -> bool:
+    return not file.size and os.path.exists(file.url) and not os.path.isfile(file.url)
+
+
 def identities(files: list[FileInfo], storage: Storage) -> list[str]:
     """For each file, text that changes when the file does."""
     small = sum(file.size for file in files) <= _HASHED_BYTES

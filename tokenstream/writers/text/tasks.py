@@ -21,7 +21,7 @@ from tokenstream.formats.manifest import checksum, digest
 from tokenstream.storage import FileInfo, Storage, urls
 from tokenstream.writers.jobs import Task
 from tokenstream.writers.text.files import FileRecords, ReadOptions
-from tokenstream.writers.text.inputs import identities
+from tokenstream.writers.text.inputs import find_files, identities, is_pipe, sort_out
 from tokenstream.writers.text.records import columns_in_use
 
 _FEWEST_TASK_BYTES = 8_000_000
@@ -106,10 +106,13 @@ class FileInput:
 
 
 class RecordInput:
+    """Records that only this process can read: from an iterable, or from a pipe."""
+
     def __init__(self, records: Iterable[Any], options: ReadOptions) -> None:
         self._records, self._options = records, options
         self._digest: str | None = None
-        self.can_repeat = not isinstance(records, Iterator)
+        self._origin = _Origin(records.name, "") if isinstance(records, FileRecords) else _IN_MEMORY
+        self.can_repeat = not isinstance(records, Iterator | FileRecords)
         try:
             self.total = len(records) if isinstance(records, Sized) else None
         except TypeError:  # As from a DataLoader over a stream.
@@ -124,18 +127,34 @@ class RecordInput:
 
     def tasks(self, shard_size: int) -> Iterator[Task]:
         most = _INPUT_BYTES_PER_SHARD_BYTE * shard_size
-        return _parcels(self._lines(), _IN_MEMORY, most, lambda count: count)
+        return _parcels(self._lines(), self._origin, most, lambda count: count)
 
     def _lines(self) -> Iterator[bytes]:
         content = xxhash.xxh3_64()
-        placed = ((f"record {number}", record) for number, record in enumerate(self._records))
-        for line in _as_lines(placed, _IN_MEMORY, self._options):
+        placed = self._records
+        if not isinstance(placed, FileRecords):
+            placed = ((f"record {number}", record) for number, record in enumerate(placed))
+        for line in _as_lines(placed, self._origin, self._options):
             content.update(line)
             yield line
         self._digest = content.hexdigest()
 
 
 _IN_MEMORY = _Origin("The input", "")
+
+
+def open_input(
+    inputs: Any, storage: Storage, options: ReadOptions, out: str
+) -> FileInput | RecordInput:
+    locations, records = sort_out(inputs)
+    if records is not None:
+        return RecordInput(records, options)
+    files = find_files(locations, storage, out=out)
+    if not any(map(is_pipe, files)):
+        return FileInput(files, storage, options)
+    if len(files) > 1:
+        raise ValueError("A pipe must be the only input. Join the others to it, or save it first.")
+    return RecordInput(FileRecords(files[0], storage, options), options)
 
 
 def _origin(number: int, file: FileInfo) -> _Origin:
