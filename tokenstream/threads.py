@@ -32,28 +32,32 @@ class ThreadPool:
         self._size, self._name, self._pid = size, f"tokenstream-{name}", os.getpid()
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
+        self._lock = threading.RLock()
         self._closed = False
 
     def submit(self, function: Callable[..., R], *args: Any) -> "Future[R]":
         future: Future[R] = Future()
-        if len(self._threads) < self._size and not self._closed:
-            thread = threading.Thread(target=self._work, name=self._name, daemon=True)
-            thread.start()
-            self._threads.append(thread)
-        self._tasks.put((future, function, args))
-        if self._closed:
-            future.cancel()
+        with self._lock:
+            if self._closed:
+                future.cancel()
+                return future
+            if len(self._threads) < self._size:
+                thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+                thread.start()
+                self._threads.append(thread)
+            self._tasks.put((future, function, args))
         return future
 
-    def close(self) -> None:
+    def close(self, *, wait: bool = True) -> None:
         """Cancel the tasks that have not begun, and wait briefly for the rest."""
-        if self._closed or os.getpid() != self._pid:
+        if os.getpid() != self._pid:
             return
-        self._closed = True
-        self._tasks.put(None)
+        with self._lock:
+            self._closed = True
+            self._tasks.put(None)
         deadline = time.monotonic() + _CLOSE_WAIT_SECONDS
-        for thread in self._threads:
-            if thread is not threading.current_thread():
+        while wait and self._threads:
+            if (thread := self._threads.pop()) is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
 
     def _work(self) -> None:

@@ -1,6 +1,7 @@
-"""Sizes and counts as people write them."""
+"""Arguments as people write them: sizes, counts and choices."""
 
 import re
+from collections.abc import Sequence
 from numbers import Integral
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -31,3 +32,9 @@ def whole_number(value: object, name: str, minimum: int = 0) -> int:
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {value}")
     return int(value)
+
+
+def one_of(value: object, name: str, choices: Sequence[str]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return str(value)

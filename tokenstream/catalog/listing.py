@@ -1,4 +1,4 @@
-"""From a folder, file, glob or brace pattern to shards, with the indexes that are stored for them."""
+"""From a folder, file, glob or brace pattern to shards, with any indexes stored for them."""
 
 import os
 from collections.abc import Sequence

@@ -71,7 +71,7 @@ class Grouper:
             yield self._checked(sample)
         if left_out:
             _log.warning(
-                "%s: %d members are links or have no extension, so they are in no sample (first: %r)",
+                "%s: %d links or members with no extension are in no sample (first: %r)",
                 *(self._where, len(left_out), left_out[0]),
             )
 

@@ -1,4 +1,4 @@
-"""The data set manifest: every shard, with the totals of its runs, so that planning opens no more."""
+"""The manifest: every shard with the totals of its runs, so that planning opens no other file."""
 
 import json
 from collections.abc import Iterable

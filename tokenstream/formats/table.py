@@ -1,4 +1,4 @@
-"""A run's table: where each of its blocks, members and arrays lies. It is an npz in a zstd frame."""
+"""A run's table: where its blocks, members and arrays lie. It is an npz in a zstd frame."""
 
 import json
 from collections.abc import Sequence

@@ -1,0 +1,40 @@
+"""`on_error`: whether damage stops a run, or is logged, counted and capped."""
+
+import logging
+from collections.abc import Hashable
+
+from tokenstream.errors import DamagedError
+from tokenstream.terminal import printable
+from tokenstream.threads import Counters
+from tokenstream.units import whole_number
+
+DEFAULT_MAX_SKIPPED = 100
+
+_log = logging.getLogger("tokenstream")
+
+
+class SkipPolicy:
+    def __init__(
+        self, on_error: str, max_skipped: int, counters: Counters, unit: str = "blocks"
+    ) -> None:
+        if on_error not in ("raise", "skip"):
+            raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}")
+        self.skips = on_error == "skip"
+        self._limit = whole_number(max_skipped, "max_skipped")
+        self._counters, self._unit = counters, unit
+        self._seen: dict[Hashable, object] = {}
+
+    def handle(self, error: Exception, place: Hashable) -> None:
+        """Raise `error`, or record that `place` is passed over. A place counts only once."""
+        if not self.skips:
+            raise error
+        mark = object()
+        is_new = self._seen.setdefault(place, mark) is mark  # atomic, so it needs no lock
+        if len(self._seen) > self._limit:
+            raise DamagedError(
+                f"More than max_skipped={self._limit} {self._unit} are damaged. The last: {error} "
+                "`tokenstream verify` lists every damaged shard."
+            ) from error
+        if is_new:
+            self._counters.add(f"skipped_{self._unit}")
+            _log.warning("Passing over damaged data. %s", printable(error))

@@ -1,0 +1,237 @@
+"""Whole samples, as WebDataset gives them, from any shards and with no index needed."""
+
+import json
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import count
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from tokenstream.catalog.listing import Shard, list_source
+from tokenstream.catalog.opening import Run
+from tokenstream.catalog.runs import SKIPPABLE, FetchedRun, RunReader
+from tokenstream.catalog.scanning import stream_samples
+from tokenstream.catalog.skipping import DEFAULT_MAX_SKIPPED, SkipPolicy
+from tokenstream.catalog.source import Location, Source, as_source
+from tokenstream.errors import DataError
+from tokenstream.formats import bf16_arrays, members
+from tokenstream.formats.bf16 import Profile
+from tokenstream.formats.description import describe
+from tokenstream.formats.manifest import digest
+from tokenstream.plan.shuffle import permutation
+from tokenstream.readers.batch import to_tensor
+from tokenstream.readers.dataset import Dataset, worker_slot
+from tokenstream.readers.ranks import agree, can_agree
+from tokenstream.storage import Storage, urls
+from tokenstream.threads import map_ahead
+from tokenstream.units import whole_number
+
+T = TypeVar("T")
+Decoder = Callable[[str, bytes], Any]
+
+
+class _Unit(NamedTuple):
+    """A run, or a shard without an index. Where readers outnumber units, they share its samples."""
+
+    what: Run | str
+    first: int = 0
+    step: int = 1
+
+
+class _Raw(NamedTuple):
+    key: str
+    members: dict[str, bytes]
+    where: str
+    profile: Profile | None
+
+
+class SampleDataset(Dataset[dict[str, Any]]):
+    """Each sample once over all ranks and workers, with no promise of equal counts or of resume.
+
+    A sample is a dict: `__key__`, `__url__`, `meta`, and a value for each member's extension.
+
+    Args:
+        source: A URL, glob, brace pattern or list of them; or a `Source`, for `where` and `split`.
+        shuffle: Shuffle the shards, and the samples within a buffer of `shuffle_buffer`.
+        decode: Decode npz, npy, json and txt members. Nothing is ever unpickled.
+        decoders: For members that are still bytes, tried in turn: functions of (name, bytes) that
+            return a value or None, or WebDataset's names for image forms, such as "pil" or "rgb8".
+        on_error: "skip" passes over a damaged block, or the rest of a shard that has no index.
+    """
+
+    def __init__(
+        self,
+        source: Location | Source,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        shuffle_buffer: int = 2000,
+        decode: bool = True,
+        decoders: Sequence[Decoder | str] = (),
+        rank: int | None = None,
+        world_size: int | None = None,
+        process_group: Any = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_skipped: int = DEFAULT_MAX_SKIPPED,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(
+            shuffle=shuffle,
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            process_group=process_group,
+        )
+        self._source = as_source(source, storage_options)
+        self._buffer_size = whole_number(shuffle_buffer, "shuffle_buffer", 1)
+        self._decode = decode
+        self._decoders = [
+            _decoder(d) for d in ([decoders] if isinstance(decoders, str) else decoders)
+        ]
+        self._policy = SkipPolicy(on_error, max_skipped, self._counters)
+        self._storage = Storage(self._source._storage_options, counters=self._counters)
+        self._items, growing = list_source(self._source._urls, self._storage)
+        self._agreed = not growing
+        self._agree_with_ranks()
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        self._agree_with_ranks()
+        epoch, ranks, worker = self._epoch, self._ranks.find(), worker_slot()
+        units = list(self._units(epoch))
+        samples = self._read(_share(_share(units, *ranks), *worker))
+        if self._shuffle:
+            seed = f"{self._seed}/{epoch}/{ranks.rank}/{worker[0]}"
+            samples = _shuffled(samples, self._buffer_size, random.Random(seed))
+        for raw in samples:
+            try:
+                sample = self._decoded(raw)
+            except SKIPPABLE as error:
+                self._policy.handle(error, (raw.where, raw.key))
+                continue
+            yield sample
+
+    def _agree_with_ranks(self) -> None:
+        if self._agreed or not can_agree() or self._ranks.find().world_size == 1:
+            return
+        proposal = json.dumps([urls.redact(item.url) for item in self._items]).encode()
+        names = json.loads(agree(f"samples/{digest(self._source._urls)}", proposal))
+        known = {urls.redact(item.url): item for item in self._items}
+        if not known.keys() >= set(names):
+            items = list_source(self._source._urls, self._storage).items
+            known = {urls.redact(item.url): item for item in items}
+        if missing := [name for name in names if name not in known]:
+            raise DataError(f"Another rank sees {missing[0]}, and this one does not. Copy it here.")
+        self._items, self._agreed = [known[name] for name in names], True
+
+    def _units(self, epoch: int) -> Iterator[_Unit]:
+        groups: list[list[Run | str]] = []
+        for item in self._items:
+            if not isinstance(item, Shard):
+                groups.append([item.url])
+                continue
+            runs: list[Run | str] = [Run(item, n) for n in range(len(item.entry["runs"]["size"]))]
+            groups += [runs] if item.entry["container"] == "stream" else [[run] for run in runs]
+        order = permutation(len(groups), self._seed, epoch) if self._shuffle else range(len(groups))
+        return (_Unit(what) for number in order for what in groups[number])
+
+    def _read(self, units: list[_Unit]) -> Iterator[_Raw]:
+        reader, keeps = RunReader(self._storage), self._source._filter
+
+        def fetch(unit: _Unit) -> tuple[_Unit, FetchedRun | None]:
+            if isinstance(run := unit.what, Run):
+                where = urls.redact(run.shard.url)
+                try:
+                    table = reader.table(run) if keeps else None
+                    pairs = zip(table.keys, table.meta, strict=True) if table else ()
+                    if not keeps or any(keeps.keeps(key, meta, where) for key, meta in pairs):
+                        return unit, reader.fetch(run, salvage=self._policy.skips)
+                except SKIPPABLE as error:
+                    self._policy.handle(error, (where, run.number))
+            return unit, None
+
+        with closing(map_ahead(fetch, units, threads=4, ahead=4)) as fetched:
+            for unit, run in fetched:
+                if isinstance(unit.what, str):
+                    yield from self._read_shard(unit.what, unit)
+                elif run is not None:
+                    yield from self._read_run(run, unit)
+
+    def _read_run(self, run: FetchedRun, unit: _Unit) -> Iterator[_Raw]:
+        table, keeps = run.table, self._source._filter
+        for block in range(len(table.block_size)):
+            try:
+                samples = list(run.block_samples(block))
+            except SKIPPABLE as error:
+                self._policy.handle(error, (run.where, table.block_checksum[block]))
+                continue
+            for number, views in samples:
+                key = table.keys[number]
+                if number % unit.step == unit.first and (
+                    not keeps or keeps.keeps(key, table.meta[number], run.where)
+                ):
+                    yield _Raw(key, {e: bytes(v) for e, v in views.items()}, run.where, run.profile)
+
+    def _read_shard(self, url: str, unit: _Unit) -> Iterator[_Raw]:
+        where, keeps = urls.redact(url), self._source._filter
+        try:
+            for number, (key, found) in zip(count(), stream_samples(self._storage, url)):
+                if number % unit.step != unit.first:
+                    continue
+                parts = [(extension, 0, member.data) for extension, member in found.items()]
+                if not keeps or keeps.keeps(key, describe(key, parts, where).meta or {}, where):
+                    yield _Raw(key, {extension: data for extension, _, data in parts}, where, None)
+        except SKIPPABLE as error:
+            self._policy.handle(error, where)
+
+    def _decoded(self, raw: _Raw) -> dict[str, Any]:
+        if self._decode:
+            sample = members.decode_sample(raw.key, raw.members, raw.where, raw.profile)
+        else:
+            sample = {"__key__": raw.key, **{e.lower(): data for e, data in raw.members.items()}}
+        for extension in map(str.lower, raw.members):
+            value = sample[extension]
+            if isinstance(value, bytes):
+                tries = (decoder(f".{extension}", value) for decoder in self._decoders)
+                sample[extension] = next((found for found in tries if found is not None), value)
+            elif extension.endswith("npz"):
+                sample[extension] = {name: _with_bf16(array) for name, array in value.items()}
+            else:
+                sample[extension] = _with_bf16(value)
+        sample["__url__"] = raw.where
+        return sample
+
+
+def _share(units: list[_Unit], reader: int, readers: int) -> list[_Unit]:
+    if len(units) >= readers or not units:
+        return units[reader::readers]
+    turn, number = divmod(reader, len(units))
+    what, first, step = units[number]
+    return [_Unit(what, first + turn * step, step * len(range(number, readers, len(units))))]
+
+
+def _shuffled(items: Iterable[T], size: int, chance: random.Random) -> Iterator[T]:
+    buffer: list[T] = []
+    for item in items:
+        buffer.append(item)
+        if len(buffer) >= size:
+            at = chance.randrange(size)
+            buffer[at], buffer[-1] = buffer[-1], buffer[at]
+            yield buffer.pop()
+    chance.shuffle(buffer)
+    yield from buffer
+
+
+def _decoder(decoder: Decoder | str) -> Decoder:
+    if not isinstance(decoder, str):
+        return decoder
+    from webdataset.autodecode import ImageHandler
+
+    handler: Decoder = ImageHandler(decoder)
+    return handler
+
+
+def _with_bf16(value: Any) -> Any:
+    is_bf16 = isinstance(value, np.ndarray) and value.dtype == bf16_arrays.PLAIN
+    return to_tensor(value) if is_bf16 else value
