@@ -78,7 +78,7 @@ def open_catalog(
             for file, entry, index in scan_files(
                 storage, missing, whole_names=whole_names, workers=1 if small else None
             ):
-                found[file] = _keep(file, whole_names, entry, index)
+                found[file] = keep_shard(file, entry, index, whole_names)
     shards = [found[item] if isinstance(item, FileInfo) else item for item in items]
     return Catalog([shard for shard in shards if shard], growing)
 
@@ -115,7 +115,8 @@ def cached_shard(file: FileInfo, whole_names: bool = False) -> Shard | None:
     return None
 
 
-def _keep(file: FileInfo, whole_names: bool, entry: ShardEntry, index: bytes) -> Shard:
+def keep_shard(file: FileInfo, entry: ShardEntry, index: bytes, whole_names: bool = False) -> Shard:
+    """Keep a scan's result for this machine."""
     if machine.store(index_name(entry), index):
         machine.store(_cache_name(file, whole_names), Manifest([entry], {}).encode())
         return Shard(file.url, entry, str(machine.path(index_name(entry))), {})

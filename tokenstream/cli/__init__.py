@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tokenstream import __version__
-from tokenstream.cli import bf16, cache, publish, repack, write
+from tokenstream.cli import bench, bf16, cache, index, publish, repack, write
 from tokenstream.errors import TokenstreamError
 from tokenstream.terminal import printable
 
@@ -18,6 +18,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(write.write)
+app.command()(bench.bench)
+app.command()(index.index)
 app.command()(repack.repack)
 app.add_typer(bf16.app, name="bf16")
 app.add_typer(cache.app, name="cache")

@@ -82,7 +82,7 @@ def describe(key: str, parts: Iterable[tuple[str, int, bytes]], where: str) -> S
         if text is not None:
             scalars.setdefault("text", members.load_text(*text))
         if (duration := audio.header_duration(clip)) is not None:
-            scalars.setdefault("duration", duration)
+            scalars["duration"] = duration  # A stated one may be rounded, or in other units.
     return SampleInfo(key, tuple(infos), scalars or None, payload)
 
 

@@ -33,7 +33,7 @@ def check_index(data: bytes, shard: ShardEntry, where: str) -> None:
     if checksum(data) != shard["index"]:
         raise DamagedError(
             f"The index {where} of the shard {shard['name']} fails its checksum. "
-            "Restore it from a copy, or run `tokenstream index` on the folder."
+            "Restore it from a copy, or remove it and run `tokenstream index` on the folder."
         )
 
 

@@ -10,6 +10,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from tokenstream.plan.lanes import Ranks
 from tokenstream.plan.position import Position
+from tokenstream.readers.dataset import Dataset
 from tokenstream.readers.planned import PlannedDataset
 from tokenstream.readers.samples import SampleDataset
 from tokenstream.readers.workers import Workers, unchanged
@@ -46,7 +47,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def __init__(
         self,
-        dataset: PlannedDataset[Any] | SampleDataset,
+        dataset: Dataset[Any],
         *,
         num_workers: int = 0,
         collate_fn: Callable[[Any], Any] | None = None,
