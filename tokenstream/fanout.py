@@ -118,7 +118,14 @@ def _local_pool(size: int) -> Iterator[_Pool]:
     # loky neither forks, which is unsafe beside threads, nor imports the caller's script again.
     import loky
 
-    executor = loky.ProcessPoolExecutor(size, initializer=_follow_parent, initargs=(os.getpid(),))
+    # Tokenizers would otherwise start a thread for every core in every worker.
+    threads = os.environ.get("RAYON_NUM_THREADS", str(-(-usable_cores() // size)))
+    executor = loky.ProcessPoolExecutor(
+        size,
+        initializer=_follow_parent,
+        initargs=(os.getpid(),),
+        env={"RAYON_NUM_THREADS": threads},
+    )
     try:
         yield executor, lambda: size
     finally:
@@ -140,7 +147,7 @@ def _follow_parent(parent: int) -> None:
 
 @contextmanager
 def _dask_pool(address: str, workers: int | None) -> Iterator[_Pool]:
-    distributed = require("distributed", "dask")
+    dask, distributed = require("dask", "dask"), require("distributed", "dask")
     try:
         client = distributed.Client(address, set_as_default=False, timeout=_CONNECT_SECONDS)
     except OSError as error:
@@ -148,10 +155,12 @@ def _dask_pool(address: str, workers: int | None) -> Iterator[_Pool]:
             f"No Dask scheduler answers at {address}. Check the address and that it is running."
         ) from error
     try:
-        yield (
-            client.get_executor(pure=False),
-            lambda: workers or max(1, sum(client.nthreads().values())),
-        )
+        # Tasks may carry records on purpose, and few are in flight.
+        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}):
+            yield (
+                client.get_executor(pure=False),
+                lambda: workers or max(1, sum(client.nthreads().values())),
+            )
     except distributed.KilledWorker as error:
         raise TokenstreamError(
             f"A task took down several workers of {address}, most often for lack of memory. "

@@ -121,6 +121,7 @@ def test_half_a_surrogate_pair_becomes_the_replacement_character(read):
         ("a.jsonl", '{"text": "a"}\n{"text": ["b"]}', "line 2: 'text' must hold text"),
         ("a.jsonl", '{"text": "a"}\n7', "line 2: a record must be an object"),
         ("a.jsonl", '{"messages": [{"content": "a"}]}', "line 1: turn 1 .* no 'role'"),
+        ("a.json", '[{"role": "user", "content": "a"}]', "line 1: no text"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4: 3 fields where the header has 2"),
         ("a.csv", 'id,text\n1,a\n2,"cut\n3,b\n', "line 3: not valid CSV"),
         ("a.csv", "id,body\n1,a\n", "line 1: no text.*'id', 'body'"),
@@ -128,7 +129,7 @@ def test_half_a_surrogate_pair_becomes_the_replacement_character(read):
         ("a.parquet", parquet([{"text": [1]}]), "row 1: 'text' must hold text"),
         ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)), "is not text"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_record_is_named_by_file_place_and_cause(read, tmp_path, name, data, message):
     with pytest.raises(ts.DataError, match=f"{name}.*{message}"):
@@ -211,6 +212,8 @@ def test_records_come_from_any_iterable(tmp_path):
     for n, source in enumerate([*sources, data.to_pandas(), pa.Table.from_pylist(RECORDS)]):
         ts.tokenize(source, tmp_path / str(n), tokenizer="bytes")
         assert texts(tmp_path / str(n)) == TEXTS
+    with pytest.raises(TypeError, match="open file"):
+        ts.tokenize(io.StringIO(JSON_LINES), tmp_path / "file", tokenizer="bytes")
     with pytest.raises(TypeError, match="one split"):
         ts.tokenize(datasets.DatasetDict(train=data), tmp_path / "all", tokenizer="bytes")
 

@@ -1,5 +1,6 @@
 """What the caller gave as input: a list of files, or records in memory."""
 
+import io
 import logging
 import os
 import re
@@ -28,6 +29,8 @@ def sort_out(inputs: Any) -> tuple[list[str], Iterable[Any] | None]:
     """The locations that `inputs` names, or else the records that it holds."""
     if isinstance(inputs, str | os.PathLike):
         return [os.fspath(inputs)], None
+    if isinstance(inputs, io.IOBase):
+        raise TypeError("inputs is an open file. Pass its path, so that its format can be told.")
     if isinstance(inputs, Mapping):
         raise TypeError(
             f"inputs is a mapping of {list(islice(inputs, 5))}. Pass one split of a data set, such "

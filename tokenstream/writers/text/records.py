@@ -36,6 +36,7 @@ _OPTIONAL = {
     "tools": ("tools", "functions"),
 }
 _KNOWN_NAMES = {
+    "role",
     *(name for layout in _LAYOUTS for name in layout.values()),
     *(name for names in _OPTIONAL.values() for name in names),
 }
@@ -91,6 +92,8 @@ def find_columns(names: Iterable[Any], named: Mapping[str, str]) -> dict[str, An
 def _find_columns(names: tuple[Any, ...], named: tuple[tuple[str, str], ...]) -> dict[str, Any]:
     chosen = {part: column_named(name, names) for part, name in named}
     free = {_fold(name): name for name in reversed(names) if name not in chosen.values()}
+    if "role" in free:  # One turn of a conversation must not pass for a plain document.
+        free.pop("content", None)
     required = chosen.keys() - _OPTIONAL.keys()
     for layout in _LAYOUTS:
         if required <= layout.keys() and all(p in chosen or n in free for p, n in layout.items()):
