@@ -106,6 +106,11 @@ def test_format_and_encoding_can_be_stated(read):
     assert read("a.txt", "ok\ncafé".encode("cp1252"), encoding="cp1252") == ["ok\ncafé"]
 
 
+def test_a_repeated_header_is_not_a_record(read):
+    assert read("joined.csv", table() * 2) == TEXTS * 2
+    assert read("one_column.csv", "text\ntext\n") == ["text"]
+
+
 def test_a_stray_nul_is_text(read):
     assert read("a.txt", "a padded field\0 of text") == ["a padded field\0 of text"]
 

@@ -41,7 +41,8 @@ def read_csv(
     line = above + 2
     try:
         for row in rows:
-            if any(cell.strip() for cell in row) and row != header:
+            repeats_header = len(header) > 1 and row == header  # As in files that were joined.
+            if any(cell.strip() for cell in row) and not repeats_header:
                 if len(row) < needed or any(cell.strip() for cell in row[len(header) :]):
                     raise DataError(
                         f"{name}, line {line}: {len(row)} fields where the header has "
