@@ -65,7 +65,7 @@ class StreamDataModule(pl.LightningDataModule):
             raise ValueError("This StreamDataModule was given no train data.")
         self._join_trainer()
         if self._refresh and self.trainer is not None:
-            if not self.trainer.reload_dataloaders_every_n_epochs:
+            if not getattr(self.trainer, "reload_dataloaders_every_n_epochs", 0):
                 raise ValueError("refresh=True needs Trainer(reload_dataloaders_every_n_epochs=1)")
             if self._tracker.has_trained:
                 self._train.set_epoch(self.trainer.current_epoch)

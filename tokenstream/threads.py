@@ -96,6 +96,8 @@ def map_ahead(
 class Counters:
     """Named totals. A copy in another process, forked or unpickled, starts from zero."""
 
+    _totals: dict[str, float]
+
     def __init__(self) -> None:
         self._reset()
         _live_counters.add(self)
@@ -116,7 +118,7 @@ class Counters:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._totals: dict[str, float] = {}
+        self._totals = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Counters, ()

@@ -73,7 +73,7 @@ def index(
     reader, entries, new = RunReader(storage), {}, []
     for file in files:
         shard = known.get(file.url)
-        if shard and _describes(shard, file) and shard.index in present:
+        if shard and _describes(shard, file) and shard.index_file in present:
             entries[file] = shard.entry
         elif shard := cached_shard(file):
             entries[file] = _store(storage, target, shard.entry, reader.index_file(shard))

@@ -26,7 +26,7 @@ class Shard(NamedTuple):
 
     url: str
     entry: ShardEntry
-    index: str | bytes  # the index file's URL; or its bytes, where it could not be stored
+    index_file: str | bytes  # its URL; or its bytes, where it could not be stored
     info: dict[str, Any]  # of the manifest that lists it
 
 

@@ -67,12 +67,12 @@ class RunReader:
         self._streams = StreamRuns(storage)
 
     def index_file(self, shard: Shard) -> bytes:
-        if isinstance(shard.index, bytes):
-            return shard.index
-        where = urls.redact(shard.index)
+        if isinstance(shard.index_file, bytes):
+            return shard.index_file
+        where = urls.redact(shard.index_file)
         try:
             return self._storage.read(
-                shard.index, check=lambda data: index.check_index(data, shard.entry, where)
+                shard.index_file, check=lambda data: index.check_index(data, shard.entry, where)
             )
         except NotFoundError:
             raise _no_index(shard) from None
@@ -86,12 +86,12 @@ class RunReader:
     def table(self, run: Run) -> RunTable:
         shard, what = run.shard, _table_label(run.shard)
         start, end = index.table_ranges(shard.entry)[run.number]
-        if isinstance(shard.index, bytes):
-            return RunTable(shard.index[start:end], what)
+        if isinstance(shard.index_file, bytes):
+            return RunTable(shard.index_file[start:end], what)
         parsed: list[RunTable] = []
         try:
             self._storage.read_range(
-                shard.index,
+                shard.index_file,
                 start,
                 end,
                 check=lambda data: parsed.append(RunTable(data, what)),
@@ -179,6 +179,6 @@ def _table_label(shard: Shard) -> str:
 
 def _no_index(shard: Shard) -> NotFoundError:
     return NotFoundError(
-        f"{_table_label(shard)} is missing: {urls.redact(str(shard.index))}. "
+        f"{_table_label(shard)} is missing: {urls.redact(str(shard.index_file))}. "
         "Copy it along with the shards, or run `tokenstream index` on their folder."
     )

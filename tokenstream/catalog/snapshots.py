@@ -44,7 +44,7 @@ def restore(catalog: Catalog, storage: Storage, digest: str, shards: int) -> Cat
     # Shards named by time arrive at the end, and then no stored snapshot is needed.
     if (first := Catalog(catalog.shards[:shards], growing=True)).digest == digest:
         return first
-    indexes = {shard.index for shard in catalog.shards if shard.info.get("scanned")}
+    indexes = {shard.index_file for shard in catalog.shards if shard.info.get("scanned")}
     folders = {urls.parent(urls.parent(index)) for index in indexes if isinstance(index, str)}
     for snapshot in _stored(storage, sorted(folders), snapshot_name(digest)):
         if (earlier := select(catalog, snapshot)) and earlier.digest == digest:

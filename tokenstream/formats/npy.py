@@ -69,6 +69,7 @@ def read_npy(data: bytes | memoryview, what: str, offset: int | None = 0) -> Sto
 
 @lru_cache(maxsize=8192)
 def _parse_header(text: bytes, utf8: bool) -> tuple[np.dtype[Any], tuple[int, ...], bool] | None:
+    fields: dict[str, Any]
     try:
         if usual := _USUAL_HEADER.fullmatch(text):
             dims = tuple(int(dim) for dim in usual[3].split(b",") if dim.strip())
@@ -97,7 +98,7 @@ def read_npz(data: bytes | memoryview, what: str) -> dict[str, StoredArray]:
 
 def _zip_entries(view: memoryview, what: str) -> Iterator[tuple[str, memoryview, int | None]]:
     end = len(view) - _END.size
-    if view[end : end + 4] != b"PK\5\6":
+    if bytes(view[end : end + 4]) != b"PK\5\6":
         end = bytes(view).rindex(b"PK\5\6")
     *_, count, directory_size, at, _ = _END.unpack_from(view, end)
     directory_end, budget = at + directory_size, limits.MEMBER.value()
@@ -145,7 +146,8 @@ def write_npy(array: NDArray[Any]) -> bytes:
 
 def write_npz(arrays: Sequence[tuple[str, NDArray[Any]]]) -> tuple[bytes, list[int]]:
     """An uncompressed npz with no timestamps, and the offset of each array's data in it."""
-    body, directory, offsets, size = [], b"", [], 0
+    body: list[bytes] = []
+    directory, offsets, size = b"", [], 0
     for name, array in arrays:
         label, content = name.encode() + b".npy", write_npy(array)
         if size + len(content) >= _ZIP64:

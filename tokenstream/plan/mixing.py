@@ -16,7 +16,7 @@ _ONE = 1 << 64
 
 class Picker:
     def __init__(self, weights: Sequence[float | Fraction]) -> None:
-        totals = list(accumulate(map(Fraction, weights)))
+        totals = list(accumulate(Fraction(weight) for weight in weights))
         self._edges = [0, *(int(total / totals[-1] * _ONE) for total in totals)]
 
     def source(self, row: int) -> int:

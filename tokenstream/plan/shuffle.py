@@ -14,10 +14,12 @@ GOLDEN_64 = 0x9E3779B97F4A7C15  # 2**64 divided by the golden ratio
 def random_keys(count: int, *seed: int | str) -> NDArray[np.uint64]:
     """`count` distinct, evenly spread integers, fixed by the parts of `seed`."""
     start = xxhash.xxh3_64_intdigest("/".join(map(str, seed)).encode())
-    keys = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(GOLDEN_64) + np.uint64(start)
+    keys: NDArray[np.uint64] = np.arange(1, count + 1, dtype=np.uint64)
+    keys = keys * np.uint64(GOLDEN_64) + np.uint64(start)
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return keys ^ (keys >> np.uint64(31))
+    keys ^= keys >> np.uint64(31)
+    return keys
 
 
 def permutation(count: int, *seed: int | str) -> NDArray[np.int64]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenstream.catalog.tapes import DAMAGED, STORED_PADDING
+from tokenstream.catalog.tapes import DAMAGED, STORED_PADDING, Origin
 from tokenstream.readers.batch import IGNORED, PackedBatch, Trace, to_tensor
 from tokenstream.readers.feed import Span
 from tokenstream.threads import Counters
@@ -26,9 +26,8 @@ class Assembler:
         unreal: list[
             tuple[int, int]
         ] = []  # the number and code of each segment that is no document
-        traced = []
-        for row in rows:
-            traced.append(trace := [])  # type: ignore[var-annotated]
+        traced: list[list[tuple[Origin, int, int]]] = [[] for _ in rows]
+        for row, trace in zip(rows, traced, strict=True):
             for tape, start, stop in row:
                 first, last = bisect_left(tape.starts, start), bisect_left(tape.starts, stop)
                 if tape.has_padding:

@@ -47,7 +47,9 @@ class Dataset(IterableDataset[T]):
 def shared_integers(count: int) -> torch.Tensor:
     """Memory that worker processes share. It has no name, so nothing is left after a kill."""
     with torch.inference_mode(False):
-        return torch.zeros(count, dtype=torch.int64, device="cpu").share_memory_()
+        integers = torch.zeros(count, dtype=torch.int64, device="cpu")
+    integers.share_memory_()
+    return integers
 
 
 def worker_slot() -> tuple[int, int]:
