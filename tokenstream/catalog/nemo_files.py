@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tokenstream.errors import DataError, NotFoundError
+from tokenstream.catalog.listing import list_folder
+from tokenstream.errors import DataError, NotFoundError, StorageError
 from tokenstream.formats import nemo
-from tokenstream.formats.nemo_config import Corpus, Group, parse_input_cfg, path_list
+from tokenstream.formats.manifest import MANIFEST_NAME, MARKER_NAME
+from tokenstream.formats.nemo_config import Corpus, Group, paired, parse_input_cfg, path_list
 from tokenstream.storage import FileInfo, Storage, urls
 from tokenstream.threads import map_ahead
 
 MISSING = -1  # The size of a tar that does not exist.
 
 _STAT_THREADS = 16
+_WEB = ("http://", "https://")
 _MANIFEST = re.compile(r"\.jsonl?(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
 _TAR = re.compile(r"\.(tar(\.\w+)?|tgz)$", re.IGNORECASE)
 _YAML = re.compile(r"\.ya?ml$", re.IGNORECASE)
+_SHARD = re.compile(r"(audio|shard)\D*\d+$")
 _SHARDED_MANIFEST = re.compile(r"manifest_\d+\.")
 
 
@@ -51,30 +56,61 @@ def describe(storage: Storage, *, manifest: object, tars: object, input_cfg: obj
     if manifest is None:
         raise ValueError("Give input_cfg, or a manifest (with tars, unless it names loose files).")
     tar_paths = () if tars is None else path_list(tars, "tars")
-    return Group(Corpus(path_list(manifest, "manifest"), tar_paths))
+    return Group(paired(path_list(manifest, "manifest"), tar_paths))
 
 
-def recognise(storage: Storage, source: object) -> Group | None:
-    """The NeMo sets in a folder, a manifest or a YAML file. None when `source` is none of these."""
-    if not isinstance(source, str | os.PathLike):
-        return None
-    url = urls.normalize(source)
+def recognise(storage: Storage, locations: Sequence[str]) -> Group | None:
+    """The NeMo sets in folders, manifests or YAML files. None when `locations` are not those."""
+    found = [_recognise(storage, url) for url in locations]
+    groups = tuple(group for group in found if group)
+    if groups and len(groups) < len(found):
+        raise ValueError(
+            f"{urls.redact(locations[found.index(None)])} is not a NeMo set, unlike others in the "
+            "list. To read different kinds together, use a Mix."
+        )
+    return Group(groups) if groups else None
+
+
+def _recognise(storage: Storage, url: str) -> Group | None:
     name = urls.name(url)
     if _YAML.search(name):
         return describe(storage, manifest=None, tars=None, input_cfg=url)
-    if _MANIFEST.search(name) and name != "tokenstream.json":
+    if _MANIFEST.search(name) and name != MANIFEST_NAME:
         folder = urls.parent(url)
         folder = urls.parent(folder) if urls.name(folder) == nemo.SHARDED_MANIFESTS else folder
-        beside = [tar for tar in _visible(storage.list(folder), _TAR) if urls.parent(tar) == folder]
-        return Group(Corpus((url,), tuple(beside)))
-    if _TAR.search(name) or (urls.has_glob(url) and not os.path.isdir(url)):
+        # Other archives may lie beside a manifest of loose files.
+        tars = _visible(storage.glob(_all_in(folder)), _TAR)
+        own = [tar for tar in tars if _stem(tar) == _stem(url)]
+        return Group(Corpus((url,), tuple(own or (t for t in tars if _SHARD.match(_stem(t))))))
+    if _TAR.search(name) or name == MANIFEST_NAME:
         return None
-    corpora = _corpora_in(storage.list(url))
+    folders = [url] if os.path.isdir(url) else urls.expand_braces(nemo.with_braces(url))
+    files = [file for folder in folders for file in _below(storage, folder)]
+    corpora = _corpora_in(storage, files)
     return Group(tuple(Group(corpus) for corpus in corpora)) if corpora else None
 
 
-def _corpora_in(files: list[FileInfo]) -> list[Corpus]:
+def _all_in(folder: str) -> str:
+    return urls.join(glob.escape(folder) if urls.is_local(folder) else folder, "*")
+
+
+def _below(storage: Storage, folder: str) -> list[FileInfo]:
+    if urls.has_glob(folder) and not os.path.isdir(folder):
+        return storage.glob(urls.join(folder, "**"))
+    try:
+        files = storage.list(folder)
+    except StorageError:
+        if not folder.startswith(_WEB):
+            raise
+        return []  # A web server that cannot list may still serve an indexed data set.
+    return [file for file in files if "/." not in "/" + urls.relative(file.url, folder)]
+
+
+def _corpora_in(storage: Storage, files: list[FileInfo]) -> list[Corpus]:
     """One for each folder that holds tars and their manifests, such as NeMo's bucket folders."""
+    for file in files:
+        if urls.name(file.url) == MARKER_NAME:
+            list_folder(storage, urls.parent(file.url))  # Raises for an unfinished one.
     tars, manifests = defaultdict(list), defaultdict(list)
     for url in _visible(files, _TAR):
         tars[urls.parent(url)].append(url)
@@ -144,7 +180,7 @@ def _expand(storage: Storage, patterns: Sequence[str], kind: re.Pattern[str]) ->
         elif not kind.search(urls.name(url)):
             below = _in_order(storage.list(url))
             files = [file for file in below if kind.search(urls.name(file.url))]
-        elif url.startswith(("http:", "https:")) or (len(wanted) == 1 and url in patterns):
+        elif url.startswith(_WEB) or (len(wanted) == 1 and url in patterns):
             files = []
         else:  # Older repacking scripts wrote shard_{0..9}.tar for shard_00000.tar and so on.
             folder = urls.parent(url)

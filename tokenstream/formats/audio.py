@@ -16,6 +16,7 @@ Samples = NDArray[np.float32]
 
 AUDIO_EXTENSIONS = frozenset(
     {"wav", "wave", "flac", "mp3", "ogg", "oga", "opus", "aif", "aiff", "au", "caf", "sph", "w64"}
+    | {"m4a", "aac", "amr"}  # Known, so that the error is about decoding and not a missing file.
 )
 
 _SIGNATURES = [
@@ -82,11 +83,12 @@ def shortfall(file_seconds: float, offset: float, duration: float | None) -> str
     return _shortfall(max(0.0, file_seconds - offset), offset, duration)
 
 
-def decode(data: bytes, sample_rate: int, offset: float, duration: float) -> Samples:
+def decode(data: bytes | IO[bytes], sample_rate: int, offset: float, duration: float) -> Samples:
     """Mono samples at `sample_rate`, of the part of a file that a manifest line describes."""
     soundfile = require("soundfile", "audio")
+    source = io.BytesIO(data) if isinstance(data, bytes) else data
     try:
-        with _forward_reader()(io.BytesIO(data)) as file:
+        with _forward_reader()(source, "r") as file:
             rate = file.samplerate
             start, frames = _span(file.frames, rate, offset, duration)
             lead_in = min(start, _MP3_LEAD_IN_SECONDS * rate) if file.format == "MP3" else 0

@@ -21,7 +21,10 @@ _LIST_COMMA = re.compile(r"(?:(?<=\.json)|(?<=\.jsonl)|(?<=\.tar)|(?<=\.gz))\s*,
 
 @dataclass(frozen=True)
 class Corpus:
-    """Manifests and their tars, as paths or patterns. With no tars, the lines name loose files."""
+    """Manifests and their tars, as paths or patterns. With no tars, the lines name loose files.
+
+    With no manifests, the tars are WebDataset shards.
+    """
 
     manifests: tuple[str, ...]
     tars: tuple[str, ...] = ()
@@ -74,6 +77,16 @@ Fetch = Callable[[str], tuple[ByteSource, str]]
 def parse_input_cfg(config: object, *, locate: Locate, fetch: Fetch) -> Group:
     """The tree of a YAML file's path, a list of items, or a mapping that holds them."""
     return _Parser(locate, fetch).group(config, "input_cfg", ())
+
+
+def paired(
+    manifests: tuple[str, ...], tars: tuple[str, ...], text_field: str | None = None
+) -> Corpus | tuple[Group, ...]:
+    """One corpus; or, for lists that name several folders' sets side by side, one for each."""
+    if len(manifests) == len(tars) == len({tar.rpartition("/")[0] for tar in tars}) > 1:
+        pairs = zip(manifests, tars, strict=True)
+        return tuple(Group(Corpus((manifest,), (tar,), text_field)) for manifest, tar in pairs)
+    return Corpus(manifests, tars, text_field)
 
 
 def path_list(paths: object, what: str) -> tuple[str, ...]:
@@ -161,7 +174,7 @@ class _Parser:
             members = (self.group(item.get("input_cfg"), f"{where}, input_cfg", files),)
         else:
             tarred = kind == "nemo_tarred" or item.get("tarred_audio_filepaths")
-            members = Corpus(
+            members = paired(
                 self._paths(item, "manifest_filepath", where, files),
                 self._paths(item, "tarred_audio_filepaths", where, files) if tarred else (),
                 item.get("text_field"),

@@ -28,17 +28,18 @@ _FEWEST_BATCHES_IN_POOL = 2
 
 @dataclass(frozen=True)
 class Epoch:
-    """`slots` is every slot, batch by batch, and `clips` the clip that fills each of them."""
+    """`slots` is every slot, batch by batch. The other two columns are by slot."""
 
     slots: Integers
     clips: Integers
+    repeats: NDArray[np.uint32]
     starts: Integers
     ends: Integers
 
     def batch(self, row: int) -> tuple[list[int], list[int]]:
-        """The clips of a batch, and their slots."""
-        span = slice(self.starts[row], self.ends[row])
-        return self.clips[span].tolist(), self.slots[span].tolist()
+        """The clips of a batch, and a number for each that tells its repeats in the epoch apart."""
+        slots = self.slots[self.starts[row] : self.ends[row]]
+        return self.clips[slots].tolist(), self.repeats[slots].tolist()
 
 
 class BucketPlan:
@@ -51,15 +52,19 @@ class BucketPlan:
     def __init__(
         self, lengths: Sequence[Integers], budget: int, draws: Sequence[int] | None = None
     ) -> None:
-        whole, self._strata, first = [], [], 0
+        self._strata: list[_Strata] = []
+        whole, whole_repeats, drawn_repeats, first = [], [], [], 0
         for source, its_lengths in enumerate(lengths):
             count = len(its_lengths)
             passes, rest = divmod(count if draws is None else draws[source], count or 1)
             whole.append(np.tile(np.arange(first, first + count), passes))
+            whole_repeats.append(np.repeat(np.arange(passes, dtype=np.uint32), count))
+            drawn_repeats.append(np.full(rest, passes, np.uint32))
             if rest:
                 self._strata.append(_Strata(first + np.argsort(its_lengths, kind="stable"), rest))
             first += count
         self._fixed = np.concatenate(whole).astype(np.int64, copy=False)
+        self._repeats = np.concatenate([*whole_repeats, *drawn_repeats])
         longest_clips = np.concatenate([self._fixed, *(s.longest() for s in self._strata)])
         bounds = np.concatenate(lengths)[longest_clips]
         self._by_length = np.argsort(bounds, kind="stable").astype(np.int64, copy=False)
@@ -81,8 +86,8 @@ class BucketPlan:
                 slots[start:end] = slots[start:end][permutation(end - start, seed, epoch, start)]
             order = permutation(len(self), seed, epoch, "batches")
         drawn = (strata.draw(epoch, seed, number) for number, strata in enumerate(self._strata))
-        clips = np.concatenate([self._fixed, *drawn])[slots]
-        return Epoch(slots, clips, starts[order], ends[order])
+        clips = np.concatenate([self._fixed, *drawn]) if self._strata else self._fixed
+        return Epoch(slots, clips, self._repeats, starts[order], ends[order])
 
 
 class _Strata:
