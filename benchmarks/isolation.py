@@ -26,8 +26,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
 
-_TIMEOUT_SECONDS = 1200
-_SAMPLE_SECONDS = 0.05
+_SAMPLE_SECONDS = 0.1
 
 
 class Failed(Exception):
@@ -53,13 +52,20 @@ class Runner:
             text=True,
         )
 
-    def call(self, function: str, *, watch_memory: bool = False, **arguments: Any) -> dict:
+    def call(
+        self,
+        function: str,
+        *,
+        watch_memory: bool = False,
+        timeout_seconds: float = 1200,
+        **arguments: Any,
+    ) -> dict:
         """The function's result, and `added_mb`: how far its process's RSS rose.
 
         `watch_memory` adds `peak_mb`, for that process and its workers together. Watching takes
         processor time, so do not report the speed of such a call.
         """
-        request = json.dumps([function, arguments, watch_memory], default=str)
+        request = json.dumps([function, arguments, watch_memory, timeout_seconds], default=str)
         with suppress(BrokenPipeError):
             print(request, file=self._server.stdin, flush=True)
         if not (line := self._server.stdout.readline()):
@@ -82,10 +88,12 @@ class Runner:
 
 def cpu_seconds() -> float:
     """Used so far by this process and all its workers, alive or not."""
-    total = 0.0
-    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-        with suppress(psutil.Error):
-            total += sum(process.cpu_times()[:4])
+    total = time.process_time() + sum(os.times()[2:4])
+    with suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # Spares a search if none.
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                total += sum(process.cpu_times()[:4])
     return total
 
 
@@ -122,14 +130,16 @@ def _measure(function: Callable[..., dict], arguments: dict, reply: Connection) 
     reply.send(result)
 
 
-def _fork(function: Callable[..., dict], arguments: dict, watch_memory: bool) -> dict:
+def _fork(
+    function: Callable[..., dict], arguments: dict, watch_memory: bool, timeout_seconds: float
+) -> dict:
     replies, reply = multiprocessing.Pipe(duplex=False)
     before = peak = _tree_megabytes()
     child = multiprocessing.get_context("fork").Process(
         target=_measure, args=(function, arguments, reply)
     )
     child.start()
-    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    deadline = time.monotonic() + timeout_seconds
     while not replies.poll(_SAMPLE_SECONDS) and child.is_alive() and time.monotonic() < deadline:
         if watch_memory:
             peak = max(peak, _tree_megabytes())
@@ -145,8 +155,8 @@ def _serve(module_name: str) -> None:
     module = importlib.import_module(module_name)
     gc.freeze()  # Or each child's first collection would copy the whole inherited heap.
     for line in sys.stdin:
-        name, arguments, watch_memory = json.loads(line)
-        result = _fork(getattr(module, name), arguments, watch_memory)
+        name, *request = json.loads(line)
+        result = _fork(getattr(module, name), *request)
         print(json.dumps(result), file=replies, flush=True)
 
 
