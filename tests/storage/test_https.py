@@ -95,5 +95,9 @@ def test_certificates_are_checked(serve, tmp_path, monkeypatch):
     url = serve(partial(SimpleHTTPRequestHandler, directory=tmp_path), tls)
     with pytest.raises(StorageError, match="not trusted"):
         Storage().read(f"{url}/a")
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
+    (tmp_path / "bucket").symlink_to(tmp_path)
+    keys = {"endpoint_url": url, "key": "k", "secret": "s"}
+    assert Storage(keys).read("r2://bucket/a") == Storage(keys).read("s3://bucket/a") == b"data"
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     assert Storage().read(f"{url}/a") == b"data"

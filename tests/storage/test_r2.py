@@ -1,5 +1,7 @@
 import json
 import logging
+import subprocess
+import sys
 import traceback
 from http.server import BaseHTTPRequestHandler
 
@@ -89,6 +91,27 @@ def test_an_aws_profile_can_hold_the_endpoint_and_keys(bucket, s3_server, tmp_pa
     assert Storage({"r2": {"profile": "cf"}, "s3": {"anon": True}}).stat(f"{bucket}/a").size == 4
     with pytest.raises(StorageError, match="typo"):
         Storage({"profile": "typo"}).read(f"{bucket}/a")
+
+
+def test_reading_with_plain_settings_does_not_wait_for_s3fs(bucket):
+    Storage().write(f"{bucket}/a", b"data")
+    script = (
+        "import sys; from tokenstream.storage import Storage\n"
+        "print(Storage().read(sys.argv[1]).decode(), 's3fs' in sys.modules)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script, f"{bucket}/a"], text=True)
+    assert output == "data False\n"
+
+
+def test_a_wrong_secret_is_not_taken_for_a_missing_file(bucket, s3_server):
+    if not s3_server.is_minio:
+        pytest.skip("moto checks no signatures")
+    storage = Storage({**s3_server.options(), "secret": "wrong"})
+    for url in (f"{bucket}/a", f"s3://{bucket[5:]}/a"):
+        for operation in (storage.read, storage.stat):
+            with pytest.raises(StorageError, match="SignatureDoesNotMatch") as caught:
+                operation(url)
+            assert not isinstance(caught.value, NotFoundError)
 
 
 def test_a_misspelled_option_and_a_missing_bucket_are_named(bucket):

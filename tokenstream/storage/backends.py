@@ -1,19 +1,17 @@
 """Chooses the backend for a URL, and keeps each process's connections its own."""
 
 import os
-import threading
 from collections.abc import Mapping
 from typing import Any
 
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Backend
+from tokenstream.storage.locks import setup_lock
 
 _KINDS = {"r2": "r2", "s3": "s3", "s3a": "s3", "http": "https", "https": "https", "ipfs": "ipfs"}
 _NOT_FOR_S3 = {"headers", "gateway", "gateway_addr"}
 _SETTINGS = ("R2_", "AWS_", "IPFS", "SSL_CERT", "TOKENSTREAM_TIMEOUT", "HOME", "XDG_CONFIG_HOME")
-_FORK_WAIT_SECONDS = 30
 
-_lock = threading.RLock()
 _backends: dict[str, Backend] = {}
 _inherited: list[Backend] = []
 
@@ -27,7 +25,7 @@ def backend_for(url: str, options: Mapping[str, Any]) -> Backend:
     kind, chosen = kind_of(url), _options_for(url, options)
     settings = [item for item in os.environ.items() if item[0].startswith(_SETTINGS)]
     identity = repr((kind, chosen, sorted(settings)))
-    with _lock:
+    with setup_lock():
         if identity not in _backends:
             _backends[identity] = _make(kind, chosen)
         return _backends[identity]
@@ -62,18 +60,10 @@ def _make(kind: str, options: dict[str, Any]) -> Backend:
     return FsspecBackend(options)
 
 
-def _before_fork() -> None:
-    """A child that was forked in the middle of one of those imports would hang on repeating it."""
-    if _lock.acquire(timeout=_FORK_WAIT_SECONDS):
-        _lock.release()
-
-
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
     # Kept and never used: collecting them would close connections that the parent still needs.
     _inherited.extend(_backends.values())
     _backends.clear()
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_after_fork)

@@ -2,11 +2,20 @@
 
 import fcntl
 import os
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+
+_FORK_WAIT_SECONDS = 30
 
 _open_locks: set[int] = set()
+_setup = threading.RLock()
+
+
+def setup_lock() -> AbstractContextManager[object]:
+    """Guards this process's late imports and first connections. A fork waits for it."""
+    return _setup
 
 
 @contextmanager
@@ -68,11 +77,19 @@ def _release(descriptor: int) -> None:
     os.close(descriptor)
 
 
-def _close_inherited() -> None:
-    """A child's copy of a descriptor would keep the lock of a killed parent alive."""
+def _before_fork() -> None:
+    """A child that was forked in the middle of an import would hang on repeating it."""
+    if _setup.acquire(timeout=_FORK_WAIT_SECONDS):
+        _setup.release()
+
+
+def _after_fork() -> None:
+    global _setup
+    _setup = threading.RLock()
+    # A child's copy of a descriptor would keep the lock of a killed parent alive.
     while _open_locks:
         with suppress(OSError):
             os.close(_open_locks.pop())
 
 
-os.register_at_fork(after_in_child=_close_inherited)
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

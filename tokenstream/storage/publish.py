@@ -168,7 +168,7 @@ def _root_cid(answer: str, effort: Effort) -> str:
                 entries.append(line)
     last = entries[-1] if entries and isinstance(entries[-1], dict) else {}
     try:
-        if last.get("Name") in (_ROOT, ""):
+        if "/" not in str(last.get("Name")):
             CID.parse(str(last.get("Hash")))
             return str(last["Hash"])
     except ValueError:

@@ -1,13 +1,15 @@
-"""Turns R2's settings into arguments for s3fs."""
+"""R2's settings: options come first, then the R2 variables, then AWS's variables and profiles."""
 
 import inspect
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
-import s3fs
-from aiobotocore.session import AioSession
+from botocore.auth import S3SigV4QueryAuth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
 from botocore.exceptions import ProfileNotFound
 
 from tokenstream.errors import StorageError
@@ -19,15 +21,38 @@ NO_KEYS = (
 _NO_ENDPOINT = (
     "Set R2_ACCOUNT_ID or R2_ENDPOINT_URL, or pass account_id or endpoint_url in storage_options."
 )
-_S3FS_OPTIONS = {
-    *inspect.signature(s3fs.S3FileSystem.__init__).parameters,
-    *("profile", "skip_instance_cache", "use_listings_cache", "listings_expiry_time", "max_paths"),
-}
+_REGION = "auto"
+_PLAIN_OPTIONS = {"account_id", "jurisdiction", "endpoint_url", "key", "secret", "token"}
+_SESSION_OPTIONS = {"profile", "use_listings_cache", "listings_expiry_time", "max_paths"}
+
+
+class Signer(NamedTuple):
+    """Signs reads without s3fs, which takes most of a second to start in each process."""
+
+    endpoint: str
+    credentials: Any
+
+    def sign(self, bucket: str, key: str, seconds: int) -> str:
+        request = AWSRequest("GET", f"{self.endpoint}/{bucket}/{quote(key, safe='/~')}")
+        S3SigV4QueryAuth(self.credentials, "s3", _REGION, seconds).add_auth(request)
+        return str(request.url)
+
+
+def plain_signer(options: Mapping[str, Any]) -> Signer | None:
+    """None unless the settings are just an address and keys, which need no AWS look-up."""
+    if options.keys() <= _PLAIN_OPTIONS:
+        endpoint, (key, secret) = _own_endpoint(options), _own_keys(options)
+        if endpoint and key:
+            return Signer(_tidy(endpoint), Credentials(key, secret, options.get("token")))
+    return None
 
 
 def s3_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
-    """`options` with the defaults that suit every S3 server."""
-    if unknown := sorted(options.keys() - _S3FS_OPTIONS):
+    """Arguments for s3fs, with the defaults that suit every S3 server."""
+    from s3fs import S3FileSystem
+
+    known = {*inspect.signature(S3FileSystem.__init__).parameters, *_SESSION_OPTIONS}
+    if unknown := sorted(options.keys() - known - {"skip_instance_cache"}):
         raise TypeError(
             f"Unknown storage_options for a bucket: {', '.join(unknown)}. The usual ones are "
             "endpoint_url, key, secret, token, profile, anon, client_kwargs and config_kwargs."
@@ -42,57 +67,62 @@ def s3_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def r2_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Options come first, then the R2 variables, then AWS's variables and profiles."""
-    rest = dict(options)
-    account, jurisdiction = rest.pop("account_id", None), rest.pop("jurisdiction", None)
-    arguments = s3_arguments(rest)
-    client = arguments["client_kwargs"] = dict(arguments.get("client_kwargs", {}))
+    """Arguments for s3fs that reach R2."""
+    from aiobotocore.session import AioSession
+
+    names = options.keys() - {"account_id", "jurisdiction"}
+    arguments = s3_arguments({name: options[name] for name in names})
+    client = arguments["client_kwargs"] = {
+        "region_name": _REGION,
+        **options.get("client_kwargs", {}),
+    }
     profile = arguments.pop("profile", None)
     session = arguments["session"] = arguments.get("session") or AioSession(profile=profile)
     try:
-        named = client.pop("endpoint_url", None) or arguments.get("endpoint_url")
-        endpoint = _endpoint(named, account, jurisdiction or _variable("R2_JURISDICTION"), session)
+        endpoint = (
+            client.pop("endpoint_url", None)
+            or _own_endpoint(options)
+            or _variable("AWS_ENDPOINT_URL_S3")
+            or _variable("AWS_ENDPOINT_URL")
+            or session.get_scoped_config().get("endpoint_url")
+        )
         # Only Amazon's machines answer at these addresses, and never with keys for R2.
         for source in ("iam-role", "container-role"):
             session.get_component("credential_provider").remove(source)
     except ProfileNotFound as error:
         raise StorageError(f"Cannot use r2://: {error}. Check AWS_PROFILE.") from None
-
-    given = ("key", "secret", "username", "anon")
-    if not (profile or "aws_access_key_id" in client or any(map(arguments.get, given))):
-        arguments["key"] = _variable("R2_ACCESS_KEY_ID")
-        arguments["secret"] = _variable("R2_SECRET_ACCESS_KEY")
-    if bool(arguments.get("key")) != bool(arguments.get("secret")):
-        missing = "R2_SECRET_ACCESS_KEY" if arguments.get("key") else "R2_ACCESS_KEY_ID"
-        raise StorageError(f"Cannot use r2://: {missing} is missing. {NO_KEYS}")
+    if not (
+        profile or options.get("anon") or options.get("username") or "aws_access_key_id" in client
+    ):
+        arguments["key"], arguments["secret"] = _own_keys(options)
     if not endpoint:
         has_keys = arguments.get("key") or _variable("AWS_ACCESS_KEY_ID") or profile
         raise StorageError(
             f"Cannot use r2://: no account is set. {_NO_ENDPOINT}"
             + ("" if has_keys else f" Keys are needed too. {NO_KEYS}")
         )
-    arguments["endpoint_url"] = endpoint
-    client.setdefault("region_name", "auto")
-    return arguments
+    return {**arguments, "endpoint_url": _tidy(endpoint)}
 
 
-def _endpoint(
-    named: str | None, account: str | None, jurisdiction: str | None, session: Any
-) -> str | None:
-    endpoint: str | None = (
-        named
-        or _account_endpoint(account, jurisdiction)
+def _own_keys(options: Mapping[str, Any]) -> tuple[str | None, str | None]:
+    key, secret = options.get("key"), options.get("secret")
+    names = ("key", "secret")
+    if not (key or secret):
+        names = ("R2_ACCESS_KEY_ID", "R2_SECRET_ACCESS_KEY")
+        key, secret = map(_variable, names)
+    if bool(key) != bool(secret):
+        raise StorageError(f"Cannot use r2://: {names[bool(key)]} is missing. {NO_KEYS}")
+    return key, secret
+
+
+def _own_endpoint(options: Mapping[str, Any]) -> str | None:
+    jurisdiction = options.get("jurisdiction") or _variable("R2_JURISDICTION")
+    return (
+        options.get("endpoint_url")
+        or _account_endpoint(options.get("account_id"), jurisdiction)
         or _variable("R2_ENDPOINT_URL")
         or _account_endpoint(_variable("R2_ACCOUNT_ID"), jurisdiction)
-        or _variable("AWS_ENDPOINT_URL_S3")
-        or _variable("AWS_ENDPOINT_URL")
-        or session.get_scoped_config().get("endpoint_url")
     )
-    if not endpoint:
-        return None
-    # Cloudflare's dashboard shows the address with the bucket at its end.
-    endpoint = re.sub(r"(\.r2\.cloudflarestorage\.com)/.*", r"\1", endpoint)
-    return endpoint if "://" in endpoint else f"https://{endpoint}"
 
 
 def _account_endpoint(account: str | None, jurisdiction: str | None) -> str | None:
@@ -105,6 +135,12 @@ def _account_endpoint(account: str | None, jurisdiction: str | None) -> str | No
             "A whole address belongs in R2_ENDPOINT_URL."
         )
     return f"https://{'.'.join(labels).lower()}.r2.cloudflarestorage.com"
+
+
+def _tidy(endpoint: str) -> str:
+    # Cloudflare's dashboard shows the address with the bucket at its end.
+    endpoint = re.sub(r"(\.r2\.cloudflarestorage\.com)/.*", r"\1", endpoint).rstrip("/")
+    return endpoint if "://" in endpoint else f"https://{endpoint}"
 
 
 def _variable(name: str) -> str | None:

@@ -1,39 +1,66 @@
 """Objects on R2, S3 and servers like them."""
 
+import os
 import re
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from tokenstream.errors import NotFoundError, StorageError
-from tokenstream.storage import urls, web
+from tokenstream.storage import r2, urls, web
 from tokenstream.storage.backend import Backend, FileInfo, Reply
+from tokenstream.storage.locks import setup_lock
 from tokenstream.storage.retry import DeniedError, Effort
-from tokenstream.storage.s3_client import RefusedError, S3Client
+from tokenstream.storage.s3_errors import RefusedError, failure
 from tokenstream.storage.s3_upload import Upload
+
+if TYPE_CHECKING:
+    from tokenstream.storage.s3_client import S3Client
+
+_SIGNATURE_VALID_SECONDS = 900
+_SIGNATURE_REUSED_SECONDS = 60  # botocore renews temporary keys well over a minute early.
+_SIGNATURES_KEPT = 4096
 
 
 class S3Backend(Backend):
+    """Reads are signed URLs on plain sockets, at half the CPU cost. s3fs does the rest."""
+
     def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
-        self._client = S3Client(protocol, options)
-        self._web = web.Client()
+        self._protocol, self._options = protocol, dict(options)
+        self._started: S3Client | None = None
+        self._signed: dict[tuple[str, str], tuple[float, str]] = {}
+        self._signer = r2.plain_signer(options) if protocol == "r2" else None
+        if self._signer:  # s3fs starts later, when the environment may name another account.
+            keys = self._signer.credentials
+            self._options = {**options, "key": keys.access_key, "secret": keys.secret_key}
+            self._options["endpoint_url"] = self._signer.endpoint
+        ca_file = os.environ.get("AWS_CA_BUNDLE") if self._signer else self._client.ca_file
+        self._web = web.Client(ca_file=ca_file)
+
+    @property
+    def _client(self) -> "S3Client":
+        if self._started is None:
+            with setup_lock():
+                from tokenstream.storage.s3_client import S3Client
+
+                self._started = self._started or S3Client(self._protocol, self._options)
+        return self._started
 
     def get(self, url: str, start: int, end: int | None, effort: Effort) -> Reply:
         bucket, key = _locate(url)
         if not key:
             raise NotFoundError(f"{url} is a bucket, not a file.")
-        if not self._client.signs_urls:
+        if not (self._signer or self._client.signs_urls):
             return self._get_through_botocore(bucket, key, start, end, effort)
-        # s3fs signs, and a plain socket carries the bytes: an event loop costs far more CPU.
-        signed = self._client.signed_url(bucket, key, effort)
+        signed = self._signed_url(bucket, key, effort)
         response = self._web.request(signed, effort, web.range_header(start, end))
         if response.status in (200, 206, 416):
             return web.reply_of(response, start)
         fields = dict(re.findall(r"<(Code|Message)>([^<]*)", response.text()))
-        raise self._client.failure(
-            effort, response.status, fields.get("Code", ""), fields.get("Message", "")
-        )
+        code, text = fields.get("Code", ""), fields.get("Message", "")
+        raise failure(effort, web.host_of(signed), response.status, code, text)
 
     def stat(self, url: str, effort: Effort) -> FileInfo | None:
         bucket, key = _locate(url)
@@ -98,6 +125,18 @@ class S3Backend(Backend):
         bucket, key = _locate(url)
         with suppress(NotFoundError):
             effort.run(partial(self._client.call, "delete_object", effort, Bucket=bucket, Key=key))
+
+    def _signed_url(self, bucket: str, key: str, effort: Effort) -> str:
+        made, url = self._signed.get((bucket, key), (0.0, ""))
+        if not 0 <= time.time() - made < _SIGNATURE_REUSED_SECONDS:
+            if self._signer:
+                url = self._signer.sign(bucket, key, _SIGNATURE_VALID_SECONDS)
+            else:
+                url = self._client.sign(bucket, key, _SIGNATURE_VALID_SECONDS, effort)
+            if len(self._signed) > _SIGNATURES_KEPT:
+                self._signed.clear()
+            self._signed[bucket, key] = time.time(), url
+        return url
 
     def _get_through_botocore(
         self, bucket: str, key: str, start: int, end: int | None, effort: Effort

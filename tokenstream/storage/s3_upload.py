@@ -7,12 +7,15 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from tokenstream.errors import ExistsError, StorageError
 from tokenstream.storage.retry import Effort, Fault
-from tokenstream.storage.s3_client import RefusedError, S3Client
+from tokenstream.storage.s3_errors import RefusedError
 from tokenstream.threads import map_ahead
+
+if TYPE_CHECKING:
+    from tokenstream.storage.s3_client import S3Client
 
 PART_SIZE = 16 * 2**20
 _MOST_PARTS = 10_000
@@ -26,7 +29,7 @@ def part_size(size: int) -> int:
 
 
 class Upload:
-    def __init__(self, client: S3Client, bucket: str, key: str, effort: Effort) -> None:
+    def __init__(self, client: "S3Client", bucket: str, key: str, effort: Effort) -> None:
         self._client, self._effort = client, effort
         self._bucket, self._key = bucket, key
 

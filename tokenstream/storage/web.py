@@ -20,6 +20,7 @@ from tokenstream import __version__
 from tokenstream.errors import StorageError
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Reply
+from tokenstream.storage.locks import setup_lock
 from tokenstream.storage.retry import Effort, Fault, Unreachable, is_transient, timeout_seconds
 from tokenstream.storage.secrecy import scrub
 
@@ -83,7 +84,10 @@ class Response:
 class Client:
     """Pooled connections for one process."""
 
-    def __init__(self, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, headers: Mapping[str, str] | None = None, *, ca_file: str | None = None
+    ) -> None:
+        self._ca_file = ca_file or None
         self._headers = {str(name): str(value).strip() for name, value in (headers or {}).items()}
         for name, value in self._headers.items():
             if not (value.isascii() and value.isprintable()):
@@ -154,10 +158,14 @@ class Client:
 
     def _pool(self, url: str) -> urllib3.PoolManager:
         origin = _origin(url)
-        if origin not in self._pools:
+        if origin in self._pools:
+            return self._pools[origin]
+        with setup_lock():  # Loading certificates is slow, so only one thread should.
+            if origin in self._pools:
+                return self._pools[origin]
             settings: dict[str, Any] = {"maxsize": _CONNECTIONS_KEPT}
             if origin[0] == "https":
-                settings["ssl_context"] = _tls_context()
+                settings["ssl_context"] = _tls_context(self._ca_file)
             if proxy := _proxy_for(url):
                 login = {f"Proxy-{name}": value for name, value in _login_header(proxy).items()}
                 pool: urllib3.PoolManager = urllib3.ProxyManager(
@@ -165,8 +173,8 @@ class Client:
                 )
             else:
                 pool = urllib3.PoolManager(**settings)
-            self._pools.setdefault(origin, pool)
-        return self._pools[origin]
+            self._pools[origin] = pool
+            return pool
 
 
 def range_header(start: int, end: int | None) -> dict[str, str]:
@@ -235,9 +243,12 @@ def _proxy_for(url: str) -> str | None:
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
-def _tls_context() -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    if not context.get_ca_certs() and importlib.util.find_spec("certifi"):
+def _tls_context(ca_file: str | None) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise StorageError(f"Cannot load the certificates in {ca_file}: {error}.") from None
+    if not (ca_file or context.get_ca_certs()) and importlib.util.find_spec("certifi"):
         context.load_verify_locations(importlib.import_module("certifi").where())
     return context
 
