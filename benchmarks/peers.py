@@ -19,6 +19,8 @@ BUCKET = "benchmark"
 DELAY_SECONDS = 0.05
 CHECK_DOCUMENTS = 4096  # Zephon leaves out what does not fill its last group of 1,024.
 OWN_FORMATS = ("tokenstream", "plain")
+# The formats of loaders that are fast enough to need the whole corpus.
+READ_WHOLE = ("tokenstream", "litdata-raw", "litdata-zstd", "litdata-blocks", "arrow")
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,14 @@ class Bench:
         setups = [setup for c in self.contenders.values() for setup in c.setups]
         self.formats = list(dict.fromkeys(format for _, format in setups))
 
-    def write(self, format: str, name: str, seconds: float | None = None) -> dict:
+    def write(
+        self, format: str, name: str, seconds: float | None = None, keep: bool = True
+    ) -> dict:
         return self._runner(format).call(
             "write",
             name=format,
             corpus=self.folder / f"{name}.npz",
-            folder=self.folder / name / format,
+            folder=self.folder / name / format if keep else self.folder / "unused",
             seconds=seconds,
         )
 
@@ -96,19 +100,24 @@ class Bench:
     def time_writers(self, documents: str) -> dict[str, dict]:
         corpus.make_corpus(self.options.tokens, documents).save(self.folder / f"{documents}.npz")
         _say(f"Writing {documents} documents")
-        runs: dict[str, list[dict]] = {format: [] for format in self.formats}
-        for _ in range(self.options.repeats):
+        tokens, seconds = self.options.tokens, self.options.seconds
+        runs = {
+            format: [self.write(format, documents, None if format in READ_WHOLE else seconds)]
+            for format in self.formats
+        }
+        for _ in range(min(self.options.repeats, 3) - 1):
             for format, done in runs.items():
-                if sum(run["seconds"] for run in done) < 2 * self.options.seconds:
-                    done.append(self.write(format, documents, 2 * self.options.seconds))
+                shortest_pass = done[0]["seconds"] * (tokens / 4) / done[0]["tokens"]
+                if shortest_pass < 2 * seconds:
+                    done.append(self.write(format, documents, seconds, keep=False))
         return {
             format: {
                 "rates": [run["tokens"] / run["seconds"] / 1e6 for run in done],
                 "cpu_seconds": statistics.median(
-                    run["cpu_seconds"] * self.options.tokens / run["tokens"] for run in done
+                    run["cpu_seconds"] * tokens / run["tokens"] for run in done
                 ),
-                "bytes_per_token": done[-1]["bytes"] / done[-1]["tokens"],
-                "stored_tokens": done[-1]["tokens"],
+                "bytes_per_token": done[0]["bytes"] / done[0]["tokens"],
+                "stored_tokens": done[0]["tokens"],
             }
             for format, done in runs.items()
         }
