@@ -33,7 +33,12 @@ if TYPE_CHECKING:
     from tokenstream.writers.packed_json import PackedJsonWriter, pack_sequences
     from tokenstream.writers.repack import repack
     from tokenstream.writers.shards import ShardWriter
-    from tokenstream.writers.token_files import load_tokens, save_tokens, token_shard_url
+    from tokenstream.writers.token_files import (
+        gather_tokens,
+        load_tokens,
+        save_tokens,
+        token_shard_url,
+    )
     from tokenstream.writers.tokenize import tokenize
 
 # Imported on first use, so that `import tokenstream` and the CLI load no torch.
@@ -50,6 +55,7 @@ _HOMES = {
     "ShardWriter": "writers.shards",
     "Source": "catalog.source",
     "convert": "writers.convert",
+    "gather_tokens": "writers.token_files",
     "index": "catalog.indexing",
     "inspect": "catalog.inspection",
     "load_tokens": "writers.token_files",
@@ -83,6 +89,7 @@ __all__ = [
     "TokenstreamError",
     "VersionError",
     "convert",
+    "gather_tokens",
     "index",
     "inspect",
     "load_tokens",

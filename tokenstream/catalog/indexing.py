@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tokenstream.catalog import snapshots
@@ -14,6 +15,7 @@ from tokenstream.catalog.listing import (
     list_source,
     manifest_shards,
     read_manifest,
+    shared_info,
 )
 from tokenstream.catalog.opening import Catalog, cached_shard, keep_shard, scan_files
 from tokenstream.catalog.runs import RunReader
@@ -27,6 +29,7 @@ from tokenstream.formats.manifest import (
     index_name,
 )
 from tokenstream.storage import FileInfo, Storage, urls
+from tokenstream.threads import map_ahead
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ def index(
     if old is not None and written:
         _check_complete(old, base, files)
 
+    info = _inherited_info(storage, base, files)
     present = {file.url for file in storage.list(urls.join(target, INDEX_FOLDER))}
     known = {shard.url: shard for shard in manifest_shards(old, target)} if old else {}
     reader, entries, new = RunReader(storage), {}, []
@@ -86,15 +90,11 @@ def index(
         keep_shard(file, entry, data)  # An interrupted run continues from these.
 
     named: list[ShardEntry] = [{**entries[f], "name": urls.relative(f.url, base)} for f in files]
-    source_manifest = old if target == base else _readable_manifest(storage, base)
-    info = {
-        k: v for k, v in (source_manifest.info if source_manifest else {}).items() if k != "base"
-    }
     manifest = Manifest(named, info | {"scanned": True})
     if target != base:
         manifest.info["base"] = urls.redact(base)
     catalog = Catalog(manifest_shards(manifest, target), growing=True)
-    if old is None or old.shards != named:
+    if old is None or old.shards != named or (not written and old.info != manifest.info):
         # The snapshot first: a manifest must never name one that is not there.
         snapshot_url = urls.join(target, snapshots.snapshot_name(catalog.digest))
         storage.write(snapshot_url, snapshots.encode(catalog))
@@ -114,10 +114,31 @@ def _find_files(storage: Storage, url: str) -> tuple[str, list[FileInfo], bool]:
             raise NotFoundError(f"The shard {urls.redact(item.url)} does not exist.")
         files.append(file)
     base = urls.parent(files[0].url)
-    prefix = os.path.commonprefix([file.url for file in files])
-    while not prefix.startswith(base.rstrip("/") + "/") and urls.parent(base) != base:
-        base = urls.parent(base)
+    for file in files:
+        while not _is_inside(file.url, base):
+            if urls.parent(base) == base:
+                raise ValueError(f"The shards of {urls.redact(url)} have no folder in common.")
+            base = urls.parent(base)
     return base, files, False
+
+
+def _is_inside(url: str, folder: str) -> bool:
+    try:
+        return bool(urls.relative(url, folder))
+    except ValueError:
+        return False
+
+
+def _inherited_info(storage: Storage, base: str, files: list[FileInfo]) -> dict[str, Any]:
+    """An EOS id and the like, from the manifest of `base` or those of the data sets below it."""
+    if (manifest := _readable_manifest(storage, base)) is not None:
+        return {name: value for name, value in manifest.info.items() if name != "base"}
+    folders = sorted({urls.parent(file.url) for file in files} - {base})
+    known: dict[str, Shard] = {}
+    manifests = map_ahead(partial(_readable_manifest, storage), folders, threads=8)
+    for folder, inner in zip(folders, manifests, strict=True):
+        known |= {shard.url: shard for shard in manifest_shards(inner, folder)} if inner else {}
+    return shared_info([known.get(file.url, file) for file in files], urls.redact(base))
 
 
 def _check_complete(manifest: Manifest, base: str, files: list[FileInfo]) -> None:

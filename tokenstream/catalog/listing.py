@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-from tokenstream.errors import DataError, NotFoundError
+from tokenstream.errors import DataError, NotFoundError, StorageError
 from tokenstream.formats.manifest import (
     MANIFEST_NAME,
     MARKER_NAME,
@@ -33,6 +34,40 @@ class Shard(NamedTuple):
 class Listing(NamedTuple):
     items: list[Shard | FileInfo]  # a bare file has no index yet
     growing: bool  # whether a later look may find more shards
+
+
+def stored_size(item: Shard | FileInfo) -> int:
+    return item.entry["size"] if isinstance(item, Shard) else item.size
+
+
+def shared_info(items: Sequence[Shard | FileInfo], where: str) -> dict[str, Any]:
+    """What the items' manifests say about how to read them, for a manifest that lists them all."""
+    infos = [item.info if isinstance(item, Shard) else {} for item in items]
+    shared = {}
+    for name in ("tokenizer", "field", "eos_id", "bos_id", "bf16_profile"):
+        values = list(dict.fromkeys(info.get(name) for info in infos))
+        if len(values) > 1 and name not in ("tokenizer", "field"):
+            raise DataError(
+                f"{where} holds data sets that differ in their {name}, so one manifest cannot "
+                "describe them. Give each of them on its own."
+            )
+        if len(values) == 1 and values[0] is not None:
+            shared[name] = values[0]
+    return shared
+
+
+def unlisted_files(
+    locations: Sequence[str], storage: Storage, items: Sequence[Shard | FileInfo]
+) -> list[FileInfo]:
+    """Shards in the folders of manifests that do not list them, so that readers leave them out."""
+    listed = {item.url for item in items}
+    files: list[FileInfo] = []
+    for location in locations:
+        if not urls.has_glob(location) and not is_shard_name(urls.name(location)):
+            with suppress(StorageError):  # A web server has no listings.
+                if manifest := read_manifest(storage, location):
+                    files += [] if "base" in manifest.info else list_folder(storage, location)
+    return [file for file in files if file.url not in listed]
 
 
 def is_tar_name(name: str) -> bool:

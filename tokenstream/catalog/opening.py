@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenstream.catalog import machine
-from tokenstream.catalog.listing import Shard, list_source
+from tokenstream.catalog.listing import Shard, list_source, stored_size
 from tokenstream.catalog.scanning import scan
-from tokenstream.errors import DataError
+from tokenstream.catalog.skipping import SkipPolicy
+from tokenstream.errors import DamagedError, DataError
 from tokenstream.fanout import fan_out
 from tokenstream.formats import index as index_format
 from tokenstream.formats.manifest import (
@@ -27,6 +28,8 @@ from tokenstream.storage import FileInfo, Storage, urls
 from tokenstream.terminal import progress_bar
 
 _WORTH_PROCESSES = 64 << 20  # Fewer bytes are scanned before worker processes would have started.
+_MANY_FILES = 2000
+_REMOTE_TRIES = 2
 
 
 class Run(NamedTuple):
@@ -62,11 +65,17 @@ class Catalog:
 
 
 def open_catalog(
-    locations: Sequence[str], storage: Storage, *, whole_names: bool = False
+    locations: Sequence[str],
+    storage: Storage,
+    *,
+    whole_names: bool = False,
+    policy: SkipPolicy | None = None,
+    progress: bool = True,
 ) -> Catalog:
     """List `locations`, and scan into the cache each shard that has no index yet.
 
-    `whole_names` makes a sample of each member name up to its last dot, as NeMo does.
+    `whole_names` makes a sample of each member name up to its last dot, as NeMo does. A `policy`
+    that skips leaves out a shard that is too damaged to be indexed.
     """
     items, growing = list_source(locations, storage)
     found = {item: cached_shard(item, whole_names) for item in items if isinstance(item, FileInfo)}
@@ -74,9 +83,8 @@ def open_catalog(
         with machine.lock(digest([*locations, whole_names])):
             found.update((file, cached_shard(file, whole_names)) for file in missing)
             missing = [file for file in missing if found[file] is None]
-            small = sum(file.size for file in missing) < _WORTH_PROCESSES
             for file, entry, index in scan_files(
-                storage, missing, whole_names=whole_names, workers=1 if small else None
+                storage, missing, whole_names=whole_names, policy=policy, progress=progress
             ):
                 found[file] = keep_shard(file, entry, index, whole_names)
     shards = [found[item] if isinstance(item, FileInfo) else item for item in items]
@@ -88,21 +96,49 @@ def scan_files(
     files: Sequence[FileInfo],
     *,
     whole_names: bool = False,
+    policy: SkipPolicy | None = None,
     progress: bool = True,
     workers: int | None = None,
     executor: Executor | None = None,
     cluster: str | None = None,
 ) -> Iterator[tuple[FileInfo, ShardEntry, bytes]]:
     """Each file with its entry and index, as its scan ends."""
-    task = partial(scan, storage, whole_names=whole_names)
+    task = partial(_scan_or_damage, storage, whole_names)
     total = sum(file.size for file in files)
+    if executor is None and cluster is None:
+        workers = local_workers(files, workers)
     with (
         progress_bar("Indexing", total, show=progress and bool(files)) as advance,
         closing(fan_out(task, files, workers=workers, executor=executor, cluster=cluster)) as done,
     ):
-        for number, (entry, index) in done:
+        for number, result in done:
             advance(files[number].size)
-            yield files[number], entry, index
+            if not isinstance(result, DamagedError):
+                yield files[number], *result
+            elif policy is None:
+                raise result
+            else:
+                policy.handle(result, files[number].url)
+
+
+def local_workers(items: Sequence[Shard | FileInfo], workers: int | None) -> int | None:
+    """`workers`; or 1 where other processes would not see the files, or would not pay."""
+    if any(urls.protocol(item.url) == "memory" for item in items):
+        return 1
+    small = sum(map(stored_size, items)) < _WORTH_PROCESSES and len(items) < _MANY_FILES
+    return workers or (1 if small else None)
+
+
+def _scan_or_damage(
+    storage: Storage, whole_names: bool, file: FileInfo
+) -> tuple[ShardEntry, bytes] | DamagedError:
+    tries = 1 if urls.is_local(file.url) else _REMOTE_TRIES  # A transfer may be at fault.
+    while True:
+        try:
+            return scan(storage, file, whole_names=whole_names)
+        except DamagedError as error:
+            if not (tries := tries - 1):
+                return error
 
 
 def cached_shard(file: FileInfo, whole_names: bool = False) -> Shard | None:

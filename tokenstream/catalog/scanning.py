@@ -1,11 +1,12 @@
 """Reading a shard that has no index: once through, in bounded memory."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 
 import xxhash
 
+from tokenstream.errors import DamagedError
 from tokenstream.formats import compression, limits, tar
 from tokenstream.formats.chunks import ChunkReader, Recorder
 from tokenstream.formats.compression import Frame
@@ -24,15 +25,53 @@ class _NotBlocks(Exception):
     """A zstd shard whose frames cannot serve as blocks."""
 
 
-def stream_samples(storage: Storage, url: str) -> Generator[RawSample, None, None]:
-    where = urls.redact(url)
-    with closing(storage.stream(url)) as stored:
-        kind, chunks = compression.sniff(stored, where)
-        if kind in _LONE_FILES:
-            yield _lone_sample(url, kind, chunks)
-        else:
+class SampleStream:
+    """A shard's samples in order. With its `entry`, each run is checked as its last byte passes."""
+
+    def __init__(self, storage: Storage, url: str, entry: ShardEntry | None = None) -> None:
+        self._storage, self._url, self._entry = storage, url, entry
+        self.is_lone_file = False
+        self.metadata: bytes | None = None  # its manifest.json, once it has been read through
+
+    def __iter__(self) -> Iterator[RawSample]:
+        where, entry = urls.redact(self._url), self._entry
+        with closing(self._storage.stream(self._url)) as source:
+            plain_runs = entry is not None and entry["container"] == "stream"
+            stored = source if plain_runs else checked_runs(source, entry, where)
+            kind, chunks = compression.sniff(stored, where)
+            if kind in _LONE_FILES:
+                self.is_lone_file = True
+                yield _lone_sample(self._url, kind, chunks)
+                return
             plain = compression.decompress_stream(chunks, kind, where)
-            yield from Grouper(where).samples(tar.read_members(plain, where))
+            plain = checked_runs(plain, entry, where) if plain_runs else plain
+            grouper = Grouper(where)
+            yield from grouper.samples(tar.read_members(plain, where))
+            self.metadata = grouper.shard_metadata
+
+
+def checked_runs(chunks: Iterable[bytes], entry: ShardEntry | None, where: str) -> Iterator[bytes]:
+    """Pass on the bytes that the entry's runs cover, and raise after a run that is wrong."""
+    if entry is None or not entry["runs"]["size"]:
+        yield from chunks
+        return
+    stream = ChunkReader(chunks)
+    for size, expected in zip(entry["runs"]["size"], entry["runs"]["checksum"], strict=True):
+        start, found = stream.position, xxhash.xxh3_64()
+        while data := stream.read(min(start + size - stream.position, 1 << 20)):
+            found.update(data)
+            yield data
+        if found.hexdigest() != expected:
+            raise _mismatch(where, f"between bytes {start:,} and {start + size:,}")
+    if stream.read(1):
+        raise _mismatch(where, f"after byte {stream.position - 1:,}")
+
+
+def _mismatch(where: str, place: str) -> DamagedError:
+    return DamagedError(
+        f"The shard {where} does not match its index {place}: it is damaged, or was replaced. "
+        "Restore it from a copy."
+    )
 
 
 def scan(

@@ -7,7 +7,18 @@ from typing import Annotated
 import typer
 
 from tokenstream import __version__
-from tokenstream.cli import bench, bf16, cache, index, publish, repack, write
+from tokenstream.cli import (
+    bench,
+    bf16,
+    cache,
+    convert,
+    index,
+    inspect,
+    publish,
+    repack,
+    verify,
+    write,
+)
 from tokenstream.errors import TokenstreamError
 from tokenstream.terminal import printable
 
@@ -19,7 +30,10 @@ app = typer.Typer(
 )
 app.command()(write.write)
 app.command()(bench.bench)
+app.command()(inspect.inspect)
 app.command()(index.index)
+app.command()(verify.verify)
+app.command()(convert.convert)
 app.command()(repack.repack)
 app.add_typer(bf16.app, name="bf16")
 app.add_typer(cache.app, name="cache")

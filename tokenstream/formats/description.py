@@ -116,6 +116,21 @@ def load_field(
     return members.load_array(_stored_arrays(extension, data, what)[field], what, profile)
 
 
+def load_fields(
+    extension: str, data: members.Data, what: str, profile: Profile | None
+) -> dict[str, NDArray[Any]]:
+    """Every array that `describe` finds in a member."""
+    kind = members.member_type(extension, data)
+    if kind == "json":
+        return dict(_json_arrays(extension, members.load_json(data, what)))
+    stored = _stored_arrays(extension, data, what) if kind in ("npz", "npy") else {}
+    return {
+        field: members.load_array(array, what, profile)
+        for field, array in stored.items()
+        if _array_info(field, array, what)
+    }
+
+
 def _field_name(extension: str, name: str | None = None) -> str:
     """ "tokens" for that array of `x.npz`, "codes" for `x.codes.npy`, "a.b" for b in `x.a.npz`."""
     stem = extension.lower().rpartition(".")[0]

@@ -23,6 +23,20 @@ def is_passed_over(name: str) -> bool:
     return name.startswith(".", name.rfind("/") + 1) or bool(_RESERVED_FOLDER.match(name))
 
 
+class FileKeys:
+    """Keys for loose files that go into one tar, where a key ends at its first dot."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def key_for(self, file_name: str) -> str:
+        key = stem = (file_name.rpartition(".")[0] or file_name).replace(".", "_")
+        while key in self._taken:
+            stem = key = f"{stem}-{len(self._taken)}"
+        self._taken.add(key)
+        return key
+
+
 class Grouper:
     """Groups neighbouring members by key: the name up to its last part's first dot.
 

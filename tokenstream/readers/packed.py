@@ -213,7 +213,7 @@ class PackedDataset(PlannedDataset[PackedBatch]):
         self._agreed = True
 
     def _open(self, number: int) -> Catalog:
-        return open_catalog(self._specs[number]._urls, self._storages[number])
+        return open_catalog(self._specs[number]._urls, self._storages[number], policy=self._policy)
 
     def _use(self, catalogs: list[Catalog]) -> None:
         if [c.digest for c in catalogs] == [source.catalog.digest for source in self._sources]:

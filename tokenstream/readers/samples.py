@@ -4,7 +4,6 @@ import json
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import count
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from tokenstream.catalog.listing import Shard, list_source
 from tokenstream.catalog.opening import Run
 from tokenstream.catalog.runs import SKIPPABLE, FetchedRun, RunReader
-from tokenstream.catalog.scanning import stream_samples
+from tokenstream.catalog.scanning import SampleStream
 from tokenstream.catalog.skipping import DEFAULT_MAX_SKIPPED, SkipPolicy
 from tokenstream.catalog.source import Location, Source, as_source
 from tokenstream.errors import DataError
@@ -176,7 +175,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
     def _read_shard(self, url: str, unit: _Unit) -> Iterator[_Raw]:
         where, keeps = urls.redact(url), self._source._filter
         try:
-            for number, (key, found) in zip(count(), stream_samples(self._storage, url)):
+            for number, (key, found) in enumerate(SampleStream(self._storage, url)):
                 if number % unit.step != unit.first:
                     continue
                 parts = [(extension, 0, member.data) for extension, member in found.items()]

@@ -1,0 +1,60 @@
+"""`tokenstream convert`"""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from tokenstream.cli import options
+from tokenstream.terminal import printable
+from tokenstream.units import format_size
+
+
+def convert(
+    sources: Annotated[
+        list[str], Argument(metavar="URL...", help="Data sets, folders, shards or patterns.")
+    ],
+    out: Annotated[str, Option(metavar="URL", help="The folder or prefix of the new data set.")],
+    layout: Annotated[
+        str, Option(metavar="NAME", help="samples (as they are), tokens, codec or packed_json.")
+    ] = "samples",
+    format: Annotated[
+        str | None, Option(metavar="tar.zst|tar", help="[default: tar.zst; tar for packed_json]")
+    ] = None,
+    one_frame: Annotated[
+        bool, Option("--one-frame", help="One zstd frame a shard, for one-shot readers.")
+    ] = False,
+    field: Annotated[
+        str | None, Option(metavar="NAME", help="The array that holds the tokens.")
+    ] = None,
+    seq_len: Annotated[int | None, Option(metavar="N", help="Tokens in a packed row.")] = None,
+    eos_id: Annotated[int | None, Option(metavar="N", help="The id that ends a document.")] = None,
+    overwrite: options.Overwrite = False,
+    workers: options.Workers = None,
+    cluster: options.Cluster = None,
+    storage_option: options.StorageOptions = None,
+    quiet: options.Quiet = False,
+) -> None:
+    """Rewrite shards as indexed blocks, or in another layout.
+
+    Run the same command again to continue after an interruption.
+    """
+    import tokenstream as ts
+
+    choices: dict[str, Any] = {"layout": layout, "format": format}
+    report = ts.convert(
+        ts.Source(sources, field=field),
+        out,
+        one_frame=one_frame,
+        seq_len=seq_len,
+        eos_id=eos_id,
+        overwrite=overwrite,
+        workers=workers,
+        cluster=cluster,
+        progress=not quiet,
+        storage_options=options.storage_options(storage_option),
+        **choices,
+    )
+    print(f"Wrote {printable(report.url)}.")
+    print(f"  samples read     {report.samples_read:,}")
+    print(f"  samples written  {report.samples_written:,}")
+    print(f"  shards           {report.shards:,} ({format_size(report.size)})")

@@ -1,0 +1,100 @@
+"""`tokenstream inspect`"""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tokenstream.cli.options import Quiet, StorageOptions, storage_options
+from tokenstream.terminal import printable
+from tokenstream.units import format_size
+
+if TYPE_CHECKING:
+    from tokenstream.catalog.inspection import Inspection
+
+_BAR_WIDTH = 40
+_MOST_LISTED = 20
+
+
+def inspect(
+    sources: Annotated[
+        list[str], Argument(metavar="URL...", help="Data sets, folders, shards or patterns.")
+    ],
+    seq_len: Annotated[
+        int | None, Option(metavar="N", help="Tell the rows and padding at this length.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, Option(metavar="NAME", help="Decode with a Hugging Face tokenizer, or 'bytes'.")
+    ] = None,
+    field: Annotated[
+        str | None, Option(metavar="NAME", help="The array that holds the tokens.")
+    ] = None,
+    codebooks: Annotated[
+        str | None, Option(metavar="interleave|stack", help="How --seq-len packs (K, T) arrays.")
+    ] = None,
+    examples: Annotated[int, Option(metavar="N", help="How many samples to show.")] = 3,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    quiet: Quiet = False,
+    options: StorageOptions = None,
+) -> None:
+    """Show what shards hold: counts, fields, languages, lengths and a few samples."""
+    import tokenstream as ts
+
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns about models we never load.
+    choices: dict[str, Any] = {"field": field, "codebooks": codebooks}
+    found = ts.inspect(
+        ts.Source(sources, **choices),
+        seq_len=seq_len,
+        tokenizer=tokenizer,
+        examples=examples,
+        progress=not quiet,
+        storage_options=storage_options(options),
+    )
+    if as_json:
+        print(json.dumps(asdict(found), indent=2))
+        return
+    for label, text in _lines(found):
+        if text:
+            print(f"{label:<12}{printable(text)}".replace("\n", "\\n"))
+
+
+def _lines(found: "Inspection") -> Iterator[tuple[str, str]]:
+    yield "shards", f"{found.shards:,} ({format_size(found.size)})"
+    if found.unlisted_shards:
+        yield "", f"{found.unlisted_shards:,} more are not in the manifest: run `tokenstream index`"
+    yield "samples", f"{found.samples:,}"
+    yield "tokens", "" if found.tokens is None else f"{found.tokens:,} in {found.field!r}"
+    if found.hours:
+        yield "hours", f"{found.hours:,.1f}" if found.hours >= 100 else f"{found.hours:.3g}"
+    yield "recorded", _listed([f"{name}={value}" for name, value in found.info.items()])
+    yield "members", _listed([f"{name} ({count:,})" for name, count in found.members.items()])
+    for number, (name, array) in enumerate(found.fields.items()):
+        counts = f"{array['values']:,} values in {array['samples']:,} samples"
+        yield "" if number else "fields", f"{name}: {', '.join(array['dtypes'])}, {counts}"
+    yield "metadata", _listed(found.metadata)
+    yield "languages", _listed([f"{name} ({count:,})" for name, count in found.languages.items()])
+    yield "lengths", _listed([f"{name} {value:,.0f}" for name, value in found.lengths.items()])
+    most = max((part["samples"] for part in found.histogram), default=1)
+    for part in found.histogram:
+        span, bar = f"{part['low']:,}-{part['high']:,}", -(-_BAR_WIDTH * part["samples"] // most)
+        yield "", f"{span:>15}  {'#' * bar:<{_BAR_WIDTH}} {part['samples']:,}"
+    for way, plan in found.packing.items():
+        overlong = f", {plan['overlong']:,} documents longer than a row" if plan["overlong"] else ""
+        yield way, f"{plan['rows']:,} rows, {plan['padding']:.2%} padding{overlong}"
+    for example in found.examples:
+        sizes = [f"{name} {format_size(size)}" for name, size in example["members"].items()]
+        yield "example", f"{example['key']} ({_listed(sizes)})"
+        yield "", _listed([f"{name}={value!r:.80}" for name, value in example["meta"].items()])
+        if "ids" in example:
+            yield "", f"shape {tuple(example['shape'])}, from {example['ids']}"
+        yield "", repr(example["text"]) if "text" in example else ""
+    for note in found.notes:
+        yield "note", note
+
+
+def _listed(items: list[str]) -> str:
+    more = f" and {len(items) - _MOST_LISTED:,} more" if len(items) > _MOST_LISTED else ""
+    return ", ".join(items[:_MOST_LISTED]) + more

@@ -1,0 +1,49 @@
+"""`tokenstream verify`"""
+
+from typing import Annotated
+
+import typer
+
+from tokenstream.cli.options import Cluster, Quiet, StorageOptions, Workers, storage_options
+from tokenstream.terminal import printable
+from tokenstream.units import format_size
+
+
+def verify(
+    sources: Annotated[
+        list[str], typer.Argument(metavar="URL...", help="Data sets, folders, shards or patterns.")
+    ],
+    workers: Workers = None,
+    cluster: Cluster = None,
+    quiet: Quiet = False,
+    options: StorageOptions = None,
+) -> None:
+    """Read every shard, and list the damaged ones. Exits with 1 if there are any."""
+    from tokenstream.catalog import verification
+
+    report = verification.verify(
+        sources,
+        workers=workers,
+        cluster=cluster,
+        progress=not quiet,
+        storage_options=storage_options(options),
+    )
+    for url, cause in report.damaged.items():
+        print(f"damaged: {printable(url)}\n  {printable(cause)}")
+    if report.unlisted:
+        print(
+            f"Not in the manifest, so left out by readers: {len(report.unlisted):,}, such as "
+            f"{printable(report.unlisted[0])}. `tokenstream index` adds them."
+        )
+    if report.unindexed:
+        print(
+            f"With no stored index, so checked only by their own checksums: {report.unindexed:,}. "
+            "`tokenstream index` records one for every byte."
+        )
+    whole = report.shards - len(report.damaged)
+    print(
+        f"{whole:,} of {report.shards:,} shards are whole, with {report.samples:,} samples "
+        f"({format_size(report.size)} in all)."
+    )
+    if not report.ok:
+        raise typer.Exit(1)
