@@ -158,7 +158,7 @@ def _encode(found: Survey) -> bytes:
     arrays = [("counts", np.frombuffer(json.dumps(found.counts).encode(), np.uint8))]
     for name, part in (("runs", found.runs), ("packing", found.packing)):
         arrays += [(f"{name}_{column}", a) for column, a in part._asdict().items()] if part else []
-    return npy.write_npz(arrays)[0]
+    return npy.write_npz(arrays)
 
 
 def _decode(data: bytes | None) -> Survey | None:

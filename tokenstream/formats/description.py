@@ -13,7 +13,7 @@ from tokenstream.formats import audio, bf16_arrays, members, npy
 from tokenstream.formats.bf16 import Profile
 
 _LONGEST_META_TEXT = 1024
-_SAMPLE_PAYLOAD = 32  # what a sample costs in memory beyond its values
+SAMPLE_PAYLOAD = 32  # what a sample costs in memory beyond its values
 
 
 class ArrayKind(NamedTuple):
@@ -51,7 +51,7 @@ class SampleInfo(NamedTuple):
 
 def describe(key: str, parts: Iterable[tuple[str, int, bytes]], where: str) -> SampleInfo:
     """Describe a sample from its members' (extension, offset, data), checking those it decodes."""
-    infos, payload = [], _SAMPLE_PAYLOAD
+    infos, payload = [], SAMPLE_PAYLOAD
     meta: dict[str, Any] = {}
     clip = text = None
     for extension, offset, data in parts:
@@ -84,12 +84,6 @@ def describe(key: str, parts: Iterable[tuple[str, int, bytes]], where: str) -> S
         if (duration := audio.header_duration(clip)) is not None:
             scalars["duration"] = duration  # A stated one may be rounded, or in other units.
     return SampleInfo(key, tuple(infos), scalars or None, payload)
-
-
-def token_sample_info(key: str, member: MemberInfo, meta: dict[str, Any] | None) -> SampleInfo:
-    """What `describe` would find in a lone npz member whose arrays are already known."""
-    payload = _SAMPLE_PAYLOAD + sum(map(array_payload, member.arrays))
-    return SampleInfo(key, (member,), (scalar_meta(meta) or None) if meta else None, payload)
 
 
 def array_payload(array: ArrayInfo) -> int:

@@ -15,12 +15,14 @@ from tokenstream.errors import DataError
 from tokenstream.formats import bf16_arrays, grouping, limits, members, npy, tar
 from tokenstream.formats.bf16 import Profile
 from tokenstream.formats.description import (
+    SAMPLE_PAYLOAD,
     ArrayInfo,
     ArrayKind,
     MemberInfo,
     SampleInfo,
+    array_payload,
     describe,
-    token_sample_info,
+    scalar_meta,
 )
 
 TOKENS = "tokens"
@@ -54,27 +56,50 @@ def encode_tokens(
     arrays = [(TOKENS, tokens)]
     if loss_mask is not None:
         arrays.append((LOSS_MASK, _mask(loss_mask, tokens, key)))
-    for name, value in (extras or {}).items():
-        arrays.append((name, _extra(name, value, tokens, key)))
-    described = len(arrays)
+    if extras:
+        arrays += [(name, _extra(name, value, tokens, key)) for name, value in extras.items()]
+    scalars = None
     if meta is not None:
         if not isinstance(meta, Mapping):
             raise TypeError(f"Sample {key!r}: meta must be a dict, not {type(meta).__name__}")
         text = dump_json(dict(meta), key)
         arrays.append(("_meta", np.frombuffer(text, np.uint8)))
+        scalars = scalar_meta(json.loads(text)) or None
     if extras:
         return encode_sample({"__key__": key, "npz": dict(arrays)}, bf16=bf16)
 
-    data, offsets = npy.write_npz(arrays)
-    _check_size(key, "npz", data)
-    head = tar.header(key + ".npz", len(data))
-    infos = [
-        ArrayInfo(_raw_kind(name, array.dtype, array.ndim), offset, array.shape)
-        for (name, array), offset in zip(arrays[:described], offsets, strict=False)
-    ]
-    member = MemberInfo("npz", len(head), len(data), tuple(infos))
-    info = token_sample_info(key, member, None if meta is None else json.loads(text))
-    return EncodedSample(head + data + tar.padding(len(data)), info)
+    specs, values = [], []
+    for name, array in arrays:
+        specs.append((name, array.dtype, array.shape))
+        values.append(array.tobytes())
+    layout, member, padding, payload = _token_member(*specs)
+    if layout.size > _SURELY_SMALL:
+        limits.MEMBER.check(layout.size, f"The member {key + '.npz'!r}")
+    head = tar.header(key + ".npz", layout.size)
+    if len(head) != tar.RECORD:
+        member = member._replace(offset=len(head))
+    data = b"".join([head, *layout.parts(values), padding])
+    return EncodedSample(data, SampleInfo(key, (member,), scalars, payload))
+
+
+@lru_cache(maxsize=8192)
+def _token_member(
+    *arrays: tuple[str, np.dtype[Any], tuple[int, ...]],
+) -> tuple[npy.NpzLayout, MemberInfo, bytes, int]:
+    """All of a document that depends only on its length, including what `describe` would find."""
+    layout = npy.NpzLayout(arrays)
+    infos = tuple(
+        ArrayInfo(ArrayKind(name, dtype.str, len(shape), "raw"), offset, shape)
+        for (name, dtype, shape), offset in zip(arrays, layout.offsets, strict=True)
+        if name != "_meta"
+    )
+    payload = SAMPLE_PAYLOAD + sum(map(array_payload, infos))
+    return (
+        layout,
+        MemberInfo("npz", tar.RECORD, layout.size, infos),
+        tar.padding(layout.size),
+        payload,
+    )
 
 
 def encode_sample(sample: Mapping[str, Any], *, bf16: Bf16Mode = "plain") -> EncodedSample:
@@ -100,7 +125,7 @@ def encode_members(key: str, encoded: Mapping[str, bytes]) -> EncodedSample:
         raise ValueError(f"Sample {key!r} has no members, so it would not read back.")
     chunks, parts, size = [], [], 0
     for extension, data in encoded.items():
-        _check_size(key, extension, data)
+        limits.MEMBER.check(len(data), f"The member {key + '.' + extension!r}")
         chunks += [tar.header(f"{key}.{extension}", len(data)), data, tar.padding(len(data))]
         parts.append((extension, size + len(chunks[-3]), data))
         size += sum(map(len, chunks[-3:]))
@@ -160,7 +185,7 @@ def narrow_tokens(ids: Any, key: str) -> NDArray[Any]:
             f"but one is {lowest if lowest < 0 else highest:,}"
         )
     dtype = _UINT32 if highest >> 16 else _UINT16 if highest >> 8 else _UINT8
-    return array if array.dtype == dtype else array.astype(dtype)
+    return array.astype(dtype, copy=False)
 
 
 def dump_json(value: Any, key: str) -> bytes:
@@ -173,11 +198,6 @@ def dump_json(value: Any, key: str) -> bytes:
 
     # Lone surrogates become \uXXXX, which is how JSON spells them.
     return json.dumps(value, ensure_ascii=False, default=plain).encode("utf-8", "backslashreplace")
-
-
-@lru_cache(maxsize=64)
-def _raw_kind(field: str, dtype: np.dtype[Any], ndim: int) -> ArrayKind:
-    return ArrayKind(field, dtype.str, ndim, "raw")
 
 
 def _mask(loss_mask: Any, tokens: NDArray[Any], key: str) -> NDArray[Any]:
@@ -223,7 +243,7 @@ def _member_bytes(key: str, extension: str, value: Any, bf16: Bf16Mode) -> bytes
     if kind == "json":
         return dump_json(value, key)
     if kind == "npz" and isinstance(value, Mapping):
-        return npy.write_npz([(name, _storable(key, a, bf16)) for name, a in value.items()])[0]
+        return npy.write_npz([(name, _storable(key, a, bf16)) for name, a in value.items()])
     if kind in ("npy", "bf16"):
         return npy.write_npy(_storable(key, value, bf16))
     if isinstance(value, int | np.integer):
@@ -258,8 +278,3 @@ def _keep_meta(key: str, meta: dict[str, Any], encoded: dict[str, bytes]) -> Non
         if "meta.json" in encoded:
             meta = {**members.load_json(encoded.pop("meta.json"), key), **meta}
         encoded["meta.json"] = dump_json(meta, key)
-
-
-def _check_size(key: str, extension: str, data: bytes) -> None:
-    if len(data) > _SURELY_SMALL:
-        limits.MEMBER.check(len(data), f"The member {key + '.' + extension!r}")

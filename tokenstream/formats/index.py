@@ -3,13 +3,14 @@
 The file is a magic number, a version, each run's table, then the shard's own metadata as JSON.
 """
 
-import math
 import re
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 from tokenstream.errors import DamagedError, check_version
 from tokenstream.formats.manifest import FieldSummary, RunColumns, ShardEntry, checksum
-from tokenstream.formats.table import Block, encode_table
+from tokenstream.formats.table import Block, RunTable, encode_table
 
 VERSION = 1
 BLOCK_SIZE = 512 << 10  # plain bytes after which a block ends, at the next sample boundary
@@ -70,7 +71,7 @@ class IndexBuilder:
 
     def end_table(self) -> bytes:
         table = encode_table(self._blocks)
-        self._summarise_fields()
+        self._summarise_fields(RunTable(table, "A new index"))
         self._tables.append(table)
         self._runs["samples"].append(sum(len(block.samples) for block in self._blocks))
         self._runs["payload"].append(self._payload)
@@ -106,29 +107,16 @@ class IndexBuilder:
         )
         return entry, data
 
-    def _summarise_fields(self) -> None:
+    def _summarise_fields(self, table: RunTable) -> None:
         for summary in self._fields.values():
             summary["values"].append(0)
-        for block in self._blocks:
-            for _, sample in block.samples:
-                seen = set()
-                for member in sample.members:
-                    for kind, _, shape in member.arrays:
-                        if kind.field in seen:
-                            continue
-                        seen.add(kind.field)
-                        summary = self._fields.get(kind.field) or self._new_field(kind.field)
-                        summary["samples"] += 1
-                        summary["values"][-1] += math.prod(shape)
-                        if kind.dtype not in summary["dtypes"]:
-                            summary["dtypes"].append(kind.dtype)
-                        if kind.storage == "json":
-                            summary["json"] = True
-                        if len(shape) > 1 and math.prod(shape[:-1]) != 1:
-                            summary["flat"] = False
-
-    def _new_field(self, field: str) -> FieldSummary:
-        values = [0] * (len(self._tables) + 1)
-        summary = FieldSummary(dtypes=[], json=False, flat=True, samples=0, values=values)
-        self._fields[field] = summary
-        return summary
+        for field in dict.fromkeys(kind.field for kind in table.kinds):
+            values = [0] * (len(self._tables) + 1)
+            new = FieldSummary(dtypes=[], json=False, flat=True, samples=0, values=values)
+            summary, arrays = self._fields.setdefault(field, new), table.arrays(field)
+            kinds = [table.kinds[kind] for kind in np.unique(arrays.kind).tolist()]
+            summary["dtypes"] = sorted({*summary["dtypes"], *(kind.dtype for kind in kinds)})
+            summary["json"] |= any(kind.storage == "json" for kind in kinds)
+            summary["flat"] &= bool((arrays.shape[:, :-1] == 1).all())
+            summary["samples"] += len(arrays.sample)
+            summary["values"][-1] = int(arrays.shape.prod(axis=1).sum())

@@ -21,8 +21,9 @@ MAGIC = b"\x93NUMPY"
 _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _END = struct.Struct("<4s4H2IH")
-_UTF8_NAMES = 0x800
-_EPOCH = 0x21  # 1980-01-01, the first date that zip can hold
+# Version 2.0, UTF-8 names, stored, and 1980-01-01, the first date that zip can hold.
+_LOCAL_START = struct.pack("<4s5H", b"PK\3\4", 20, 0x800, 0, 0, 0x21)
+_CENTRAL_START = b"PK\1\2\x14\0" + _LOCAL_START[4:]
 _ZIP64 = 0xFFFFFFFF
 _USUAL_HEADER = re.compile(
     rb"\{'descr': '([<>|]\w+)', 'fortran_order': (True|False), 'shape': \(([\d, ]*)\), \} *\n"
@@ -144,22 +145,42 @@ def write_npy(array: NDArray[Any]) -> bytes:
     return npy_header(array.dtype, array.shape) + array.tobytes()
 
 
-def write_npz(arrays: Sequence[tuple[str, NDArray[Any]]]) -> tuple[bytes, list[int]]:
-    """An uncompressed npz with no timestamps, and the offset of each array's data in it."""
-    body: list[bytes] = []
-    directory, offsets, size = b"", [], 0
-    for name, array in arrays:
-        label, content = name.encode() + b".npy", write_npy(array)
-        if size + len(content) >= _ZIP64:
-            raise ValueError("One npz holds less than 4 GiB. Split the sample.")
-        crc, length = zlib.crc32(content), len(content)
-        shared = (20, _UTF8_NAMES, 0, 0, _EPOCH, crc, length, length, len(label), 0)
-        body += _LOCAL.pack(b"PK\3\4", *shared), label, content
-        directory += _CENTRAL.pack(b"PK\1\2", 20, *shared, 0, 0, 0, 0, size) + label
-        size += _LOCAL.size + len(label) + length
-        offsets.append(size - array.nbytes)
-    end = _END.pack(b"PK\5\6", 0, 0, len(arrays), len(arrays), len(directory), size, 0)
-    return b"".join((*body, directory, end)), offsets
+class NpzLayout:
+    """An uncompressed npz with no timestamps, worked out from its arrays' names, types and shapes."""
+
+    def __init__(self, arrays: Sequence[tuple[str, np.dtype[Any], tuple[int, ...]]]) -> None:
+        self.offsets: list[int] = []  # of each array's data
+        # For each array: the CRC of its npy header, and what follows its CRC in the two records.
+        self._entries: list[tuple[int, bytes, bytes]] = []
+        size = directory_size = 0
+        for name, dtype, shape in arrays:
+            label, header = name.encode() + b".npy", npy_header(dtype, shape)
+            length = len(header) + math.prod(shape) * dtype.itemsize
+            if size + length >= _ZIP64:
+                raise ValueError("One npz holds less than 4 GiB. Split the sample.")
+            sizes = struct.pack("<2I2H", length, length, len(label), 0)
+            central = sizes + struct.pack("<3H2I", 0, 0, 0, 0, size) + label
+            self._entries.append((zlib.crc32(header), sizes + label + header, central))
+            self.offsets.append(size + _LOCAL.size + len(label) + len(header))
+            size += _LOCAL.size + len(label) + length
+            directory_size += _CENTRAL.size + len(label)
+        self._end = _END.pack(b"PK\5\6", 0, 0, len(arrays), len(arrays), directory_size, size, 0)
+        self.size = size + directory_size + _END.size
+
+    def parts(self, values: Sequence[bytes]) -> list[bytes]:
+        """The file's pieces, given each array's bytes."""
+        body: list[bytes] = []
+        directory: list[bytes] = []
+        for number, (header_crc, local, central) in enumerate(self._entries):
+            crc = zlib.crc32(values[number], header_crc).to_bytes(4, "little")
+            body += _LOCAL_START, crc, local, values[number]
+            directory += _CENTRAL_START, crc, central
+        return [*body, *directory, self._end]
+
+
+def write_npz(arrays: Sequence[tuple[str, NDArray[Any]]]) -> bytes:
+    layout = NpzLayout([(name, array.dtype, array.shape) for name, array in arrays])
+    return b"".join(layout.parts([array.tobytes() for _, array in arrays]))
 
 
 def _damaged(what: str, cause: str) -> DamagedError:

@@ -73,7 +73,7 @@ def encode_table(blocks: Sequence[Block]) -> bytes:
     for name, values in columns.items():
         column = np.array(values, np.uint64)
         entries.append((name, column.astype(np.min_scalar_type(column.max(initial=0)))))
-    return compression.compress_frame(npy.write_npz(entries)[0], level=1)
+    return compression.compress_frame(npy.write_npz(entries), level=1)
 
 
 class RunTable:

@@ -42,8 +42,8 @@ def visits(
 class Dealer:
     """Tells, for rising stream rows, the source and how many rows the lane drew from it before."""
 
-    def __init__(self, picker: Picker, sources: int, lanes: int) -> None:
-        self._picker, self._sources, self._lanes = picker, sources, lanes
+    def __init__(self, picker: Picker) -> None:
+        self._picker, self._sources, self._lanes = picker, picker.sources, picker.lanes
         self._next_row: dict[int, int] = {}
         self._drawn: dict[int, list[int]] = {}
 
@@ -54,13 +54,10 @@ class Dealer:
             return 0, lane, turn
         if lane not in self._drawn:
             self._next_row[lane] = row
-            self._drawn[lane] = [self.drawn(source, lane, row) for source in range(self._sources)]
+            self._drawn[lane] = [self._picker.count(s, row, lane) for s in range(self._sources)]
         drawn, source = self._drawn[lane], 0
         for passed in range(self._next_row[lane], row + 1, self._lanes):
             source = self._picker.source(passed)
             drawn[source] += 1
         self._next_row[lane] = row + self._lanes
         return source, lane, drawn[source] - 1
-
-    def drawn(self, source: int, lane: int, stop: int) -> int:
-        return self._picker.count(source, stop, lane, self._lanes)

@@ -39,11 +39,11 @@ class Feed:
         sources: Sequence[TokenSource],
         picker: Picker,
         epoch: Epoch,
-        lanes: int,
         policy: SkipPolicy,
         threads: int | None,
     ) -> None:
-        self._sources, self._picker, self._epoch, self._lanes = sources, picker, epoch, lanes
+        self._sources, self._picker, self._epoch = sources, picker, epoch
+        self._lanes = lanes = picker.lanes
         self._policy, self._seq_len = policy, sources[0].reading.seq_len
         remote = any(not urls.is_local(s.url) for one in sources for s in one.catalog.shards)
         self._fillers = ThreadPool(
@@ -55,7 +55,7 @@ class Feed:
             lru_cache(maxsize=4)(partial(source.plan, lanes, epoch.number, number))
             for number, source in enumerate(sources)
         ]
-        self._dealer = Dealer(picker, len(sources), lanes)
+        self._dealer = Dealer(picker)
         self._cursors: dict[tuple[int, int], _Cursor] = {}
         # Lanes that meet inside one window share it.
         self._loads: WeakValueDictionary[tuple[int, ...], Future[Tape]] = WeakValueDictionary()
@@ -63,7 +63,7 @@ class Feed:
 
     def begin(self, rows: Iterable[int]) -> None:
         """Start loading the first window of each lane, in the order that `rows` will need them."""
-        dealer = Dealer(self._picker, len(self._sources), self._lanes)
+        dealer = Dealer(self._picker)
         for row in islice(rows, 2 * self._lanes * len(self._sources)):
             if row < self._epoch.rows:
                 source, lane, draw = dealer.deal(self._epoch.first_row + row)
@@ -92,7 +92,7 @@ class Feed:
 
     def _open(self, source: int, lane: int, draw: int) -> "_Cursor":
         draws = range(
-            draw, self._dealer.drawn(source, lane, self._epoch.first_row + self._epoch.rows)
+            draw, self._picker.count(source, self._epoch.first_row + self._epoch.rows, lane)
         )
         rows = self._sources[source].rows
         upcoming = visits(self._passes[source], rows, self._seq_len, self._lanes, lane, draws)

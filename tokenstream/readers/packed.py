@@ -122,6 +122,7 @@ class PackedDataset(PlannedDataset[PackedBatch]):
         """For each source: its `name`, `share`, `documents`, `tokens` and `rows`, and `repeats`,
         which is how many times an epoch reads it.
         """
+        picker, rows = self._mixing()
         return [
             {
                 "name": source.source.name,
@@ -129,20 +130,26 @@ class PackedDataset(PlannedDataset[PackedBatch]):
                 "documents": source.counts["documents"],
                 "tokens": source.tokens,
                 "rows": source.rows,
-                "repeats": self._picker.count(number, self._epoch_rows()) / source.rows,
+                "repeats": sum(picker.count(number, rows, lane) for lane in range(self._lanes))
+                / source.rows,
             }
             for number, (source, share) in enumerate(zip(self._sources, self._shares, strict=True))
         ]
 
     def _epoch_rows(self) -> int:
-        if self._given_rows:
-            return self._given_rows
-        if len(self._sources) == 1:
-            return self._sources[0].rows
-        if self._lanes not in self._covering_rows:
-            sizes = [source.rows for source in self._sources]
-            self._covering_rows[self._lanes] = self._picker.rows_to_cover(sizes, self._lanes)
-        return self._covering_rows[self._lanes]
+        return self._mixing()[1]
+
+    def _mixing(self) -> tuple[Picker, int]:
+        """Who deals the sources' rows, and the rows in an epoch. A state may change the lanes."""
+        if self._lanes not in self._by_lanes:
+            # Padding differs between sources, and weights are shares of tokens, not of rows.
+            shares = zip(self._shares, self._sources, strict=True)
+            picker = Picker(
+                [Fraction(share) * s.rows / s.tokens for share, s in shares], self._lanes
+            )
+            rows = self._given_rows or picker.rows_to_cover([s.rows for s in self._sources])
+            self._by_lanes[self._lanes] = picker, rows
+        return self._by_lanes[self._lanes]
 
     def _identity(self) -> Identity:
         options = {
@@ -157,10 +164,10 @@ class PackedDataset(PlannedDataset[PackedBatch]):
         return Identity(options, sources)
 
     def _batches(self, epoch: int, steps: Steps) -> Generator[PackedBatch, None, None]:
-        rows = self._epoch_rows()
+        picker, rows = self._mixing()
         place = Epoch(rows, epoch * rows, 0) if self._given_rows else Epoch(rows, 0, epoch)
         assembler = Assembler(self._options.seq_len, self._pad_id, self._counters)
-        feed = Feed(self._sources, self._picker, place, self._lanes, self._policy, self._threads)
+        feed = Feed(self._sources, picker, place, self._policy, self._threads)
         with closing(feed):
             feed.begin(chain.from_iterable(steps))
             for step in steps:
@@ -232,9 +239,6 @@ class PackedDataset(PlannedDataset[PackedBatch]):
                     "their stacked codebooks, or the dtypes or shapes of their extras, differ."
                 )
             snapshots.remember(source.catalog)
-        # Padding differs between sources, and weights are shares of tokens, not of rows.
-        shares = zip(self._shares, sources, strict=True)
-        self._picker = Picker([Fraction(share) * s.rows / s.tokens for share, s in shares])
-        self._covering_rows: dict[int, int] = {}
+        self._by_lanes: dict[int, tuple[Picker, int]] = {}
         self._sources = sources
         self._revision += 1
