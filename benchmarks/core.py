@@ -116,7 +116,7 @@ def memory(runner: Runner, folder: Path, options: argparse.Namespace) -> list[Ta
         "One source, best_fit": (size, runner.call("read", name="best_fit", url=sources[0])),
         f"{SOURCES} sources": (
             SOURCES * size,
-            runner.call("read_mix", urls=sources, tokens=3 * size),
+            runner.call("read_mix", urls=sources, tokens=2 * size),
         ),
     }
     print_table(
@@ -137,6 +137,7 @@ def memory(runner: Runner, folder: Path, options: argparse.Namespace) -> list[Ta
     return [
         Target("MB added by default options", max(one, best_fit), at_most=600),
         Target("MB added on ten times the data", tenfold, at_most=600),
+        Target("Memory on ten times the data, over that on the data", tenfold / one, at_most=1.1),
         Target(f"MB added with {SOURCES} sources", mix, at_most=1000),
     ]
 
@@ -152,7 +153,7 @@ def main() -> None:
     parser.add_argument(
         "--memory-tokens",
         type=environment.count,
-        default=300_000_000,
+        default=480_000_000,
         help="size of the smaller data set for memory; it must be enough to fill every window",
     )
     parser.add_argument(

@@ -76,7 +76,8 @@ def _batch(pieces: list[np.ndarray], batch_size: int, seq_len: int) -> dict[str,
     ids = np.concatenate(pieces, dtype=np.int64)
     ends = np.cumsum([len(piece) for piece in pieces])
     starts = np.union1d(ends[ends < len(ids)], np.arange(0, len(ids), seq_len))
-    positions = np.arange(len(ids)) - np.repeat(starts, np.diff(starts, append=len(ids)))
+    positions = np.arange(len(ids))
+    positions -= np.repeat(starts, np.diff(starts, append=len(ids)))
     labels = ids.copy()
     labels[starts] = -100
     arrays = {"input_ids": ids, "labels": labels, "position_ids": positions}

@@ -3,7 +3,6 @@ import os
 import sys
 import tracemalloc
 
-import fsspec
 import numpy as np
 import pytest
 import safetensors.torch
@@ -51,14 +50,18 @@ def test_a_file_round_trips_and_the_sizes_are_true(folder, pretrained, size):
     assert (folder / "out").read_bytes() == data
 
 
-def test_everything_works_on_urls(folder):
-    files, base = fsspec.filesystem("memory"), f"memory://{folder.name}"
-    files.pipe(f"{base}/corpus/a.bf16", weights(5000))
-    bf16.train(f"{base}/corpus", f"{base}/p.json")
-    bf16.compress(f"{base}/corpus/a.bf16", f"{base}/a.tsbf", pretrained=f"{base}/p.json")
-    bf16.decompress(f"{base}/a.tsbf", f"{base}/a.out", pretrained=f"{base}/p.json")
-    assert files.cat(f"{base}/a.out") == weights(5000)
-    files.rm(base, recursive=True)
+def test_everything_works_on_a_bucket(bucket):
+    storage, data = bf16.Storage(), weights(CHUNK_SIZE // 2 + 5000) + b"!"
+    storage.write(f"{bucket}/corpus/a.bf16", data)
+    bf16.train(f"{bucket}/corpus", f"{bucket}/p.json")
+    for name, profile in (("fast", None), ("small", f"{bucket}/p.json")):
+        bf16.compress(f"{bucket}/corpus/a.bf16", f"{bucket}/{name}", pretrained=profile)
+        bf16.decompress(f"{bucket}/{name}", f"{bucket}/{name}.out", pretrained=profile)
+        assert storage.read(f"{bucket}/{name}.out") == data
+    storage.write(f"{bucket}/cut", storage.read(f"{bucket}/fast")[:-5])
+    with pytest.raises(ts.DamagedError, match=f"{bucket}/cut"):
+        bf16.decompress(f"{bucket}/cut", f"{bucket}/cut.out")
+    assert storage.stat(f"{bucket}/cut.out") is None
 
 
 def test_memory_does_not_grow_with_the_file(folder):
