@@ -1,5 +1,6 @@
 """Whole data sets, written and trained on through real servers."""
 
+import io
 import logging
 import multiprocessing
 import os
@@ -7,6 +8,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import tarfile
 import threading
 import time
 
@@ -15,6 +17,7 @@ import pytest
 import xxhash
 
 import tokenstream as ts
+from tests.servers import need_program
 from tests.storage.daemons import KEY, SECRET
 from tests.storage.proxy import FAULTS
 from tests.storage.test_cache import size_of
@@ -107,6 +110,8 @@ def test_workers_give_the_same_batches_from_disk(folder, clean, context):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_faults_and_a_restart_in_mid_epoch_change_no_batch(remote, clean, workers, monkeypatch):
     url, proxy, server = remote
+    if url.startswith("r2://"):
+        need_program("minio")  # moto forgets its data when it stops.
     monkeypatch.setenv("TOKENSTREAM_TIMEOUT", "1")
     proxy.fail_share(0.1)
     loader, batches = loader_for(url, workers, "fork" if workers else None), []
@@ -276,6 +281,20 @@ def test_a_plain_web_server_serves_a_data_set(website):
     site, address = website
     write(site / "set", documents=60)
     assert epoch(loader_for(f"{address}/set")) == epoch(loader_for(site / "set"))
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_foreign_shard_is_not_ended_early_by_a_broken_connection(bucket, s3_proxy, noise, mode):
+    stored, members = io.BytesIO(), [noise(50_000, seed) for seed in range(30)]
+    with tarfile.open(fileobj=stored, mode=mode) as tar:
+        for number, data in enumerate(members):
+            member = tarfile.TarInfo(f"{number}.bin")
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    Storage().write(f"{bucket}/set/a.tar", stored.getvalue())
+    s3_proxy.fail_next("reset", "reset", when=lambda request: "Range" in request.headers)
+    assert [sample["bin"] for sample in ts.SampleDataset(f"{bucket}/set")] == members
+    assert s3_proxy.injected["reset"] == 2
 
 
 def test_real_foreign_shards_read_alike_everywhere(real_data, bucket, ipfs, website):

@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any
 
@@ -73,8 +73,11 @@ class S3Backend(Backend):
         except NotFoundError:
             return None
         except (DeniedError, RefusedError):
-            effort.run(partial(self.get, url, 0, 1, effort)).close()  # Only a GET says why.
-            raise
+            # The refusal of a HEAD gives no reason, and a GET may even be allowed.
+            with closing(effort.run(partial(self.get, url, 0, 1, effort))) as reply:
+                if reply.size is None:
+                    raise
+                return FileInfo(url, reply.size, reply.version)
         return FileInfo(url, head["ContentLength"], web.version_of(head.get("ETag", "")))
 
     def files(self, url: str, effort: Effort, *, deep: bool) -> list[FileInfo]:
