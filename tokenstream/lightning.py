@@ -214,7 +214,9 @@ class _Tracker(pl.Callback):
         # After a seek, the epoch must still end, and validate, where its data does.
         progress = trainer.fit_loop.epoch_loop.batch_progress.current
         done = self._batches_done() if self._loader.rows else len(self._loader)
-        progress.increment_by(max(0, done - progress.ready))
+        passed = max(0, done - progress.ready)
+        # Not increment_by, which Lightning 2.4 lacks. NeMo requires that version.
+        progress.load_state_dict({name: n + passed for name, n in progress.state_dict().items()})
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
         self.has_trained = True
