@@ -212,7 +212,7 @@ def test_the_command_fails_on_missing_audio_unless_allowed(source, tmp_path):
     assert CliRunner().invoke(app, command).exit_code != 0
     allowed = CliRunner().invoke(app, [*command, "--allow-missing"])
     assert allowed.exit_code == 0
-    assert "9 clips" in allowed.output
+    assert "Clips: 9 " in allowed.output
     assert "repack_report.jsonl: 6" in allowed.output
 
 

@@ -5,7 +5,7 @@ import io
 import json
 import pickle
 import shutil
-from collections import Counter
+from collections import Counter, UserDict, UserList
 
 import numpy as np
 import pytest
@@ -348,6 +348,8 @@ def test_without_weights_every_clip_comes_once_and_an_epoch_can_be_set(corpora):
     assert len(set(paired_texts(read(input_cfg=items)))) == 100
     assert shares(read(input_cfg=items)) == {"a": 60, "b": 30, "c": 10}
     assert shares(read(input_cfg=items, epoch_clips=10)) == {"a": 6, "b": 3, "c": 1}
+    wrapped = UserDict(item(corpora / "c", tags=UserDict(langs=UserList(["en"]))))  # as OmegaConf
+    assert next(iter(read(input_cfg=UserList([wrapped])))).meta[0]["langs"] == ["en"]
     mix = ts.Mix([(corpora / "a", 1), (corpora / "c", 1)])
     assert shares(read(mix, epoch_clips=40)) == {"a": 20, "c": 20}
 
@@ -361,7 +363,8 @@ def test_without_weights_every_clip_comes_once_and_an_epoch_can_be_set(corpora):
         ([{"type": "nemo_tarred", "manifest_filepath": "m"}], "no 'tarred_audio_filepaths'"),
         ([item("${data_root}")], "OmegaConf interpolation"),
         ([{"type": "group", "input_cfg": "cfg.yaml"}], "Remove the loop"),
-        ("", "must hold a list"),
+        ("", "is empty"),
+        ("just text", "must hold a list"),
         ("- a: [\n- b", "line 2: not valid YAML"),
         ("!!python/name:os.getcwd", "not valid YAML"),
     ],

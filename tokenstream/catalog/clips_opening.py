@@ -83,6 +83,8 @@ def check_clips(source: ClipSource, *, skip: bool) -> None:
                 f"{fault} have no audio. Restore it, or leave them out with on_error='skip'."
             )
         _log.warning("%s have no audio, and are left out.", printable(fault))
+    if not len(table):
+        _log.warning("%s gives no clips.", name)
     for counter, note in _NOTES.items():
         unexplained = table.counts.get(counter, 0)
         if counter == "files_without_line" and unexplained <= table.counts.get("clips_skipme", 0):

@@ -76,7 +76,7 @@ def repack(
         storage_options=storage_options(storage_option),
     )
     length = f"{done.seconds:.0f} s" if done.seconds < 3600 else f"{done.seconds / 3600:,.1f} hours"
-    print(f"{done.clips:,} clips ({length}) in {done.shards:,} shards, {format_size(done.bytes)}")
+    print(f"Clips: {done.clips:,} ({length}). Shards: {done.shards:,} ({format_size(done.bytes)}).")
     for count, what in (
         (done.shards_reused, "Shards kept from an earlier run"),
         (done.skipped, "Lines left out for _skipme"),
@@ -86,3 +86,4 @@ def repack(
         if count:
             print(printable(f"{what}: {count:,}"))
     print(printable(f"NeMo config: {done.config}"))
+    print("Run `tokenstream index` on the folder, and AudioDataset will start without a scan.")

@@ -83,28 +83,43 @@ def shortfall(file_seconds: float, offset: float, duration: float | None) -> str
     return _shortfall(max(0.0, file_seconds - offset), offset, duration)
 
 
-def decode(data: bytes | IO[bytes], sample_rate: int, offset: float, duration: float) -> Samples:
-    """Mono samples at `sample_rate`, of the part of a file that a manifest line describes."""
+def decode(
+    data: bytes | IO[bytes],
+    sample_rate: int,
+    offset: float,
+    duration: float,
+    room: Samples | None = None,
+) -> Samples:
+    """Mono samples at `sample_rate`, of the part of a file that a manifest line describes.
+
+    Where they fit and need no conversion, they are decoded straight into the start of `room`.
+    """
     soundfile = require("soundfile", "audio")
     source = io.BytesIO(data) if isinstance(data, bytes) else data
     try:
         with _forward_reader()(source, "r") as file:
             rate = file.samplerate
             start, frames = _span(file.frames, rate, offset, duration)
-            lead_in = min(start, _MP3_LEAD_IN_SECONDS * rate) if file.format == "MP3" else 0
-            if start > lead_in:
+            if start:
+                lead_in = min(start, _MP3_LEAD_IN_SECONDS * rate) if file.format == "MP3" else 0
                 file.seek(start - lead_in)
-            # libsndfile converts 16-bit samples to floats more slowly than NumPy does.
-            narrow = file.subtype == "PCM_16"
-            decoded = file.read(lead_in + frames, dtype="int16" if narrow else "float32")[lead_in:]
+                file.read(lead_in, "float32")
+            if (
+                room is not None
+                and (file.channels, rate) == (1, sample_rate)
+                and frames <= len(room)
+            ):
+                decoded = file.read(frames, out=room)
+            else:
+                decoded = file.read(frames, "float32")
     except soundfile.SoundFileError as error:
         cause = str(getattr(error, "error_string", error)).removeprefix("Error : ").rstrip(". ")
         raise DamagedError(f"the audio does not decode ({cause or 'no cause given'})") from None
     if fault := _shortfall(len(decoded) / rate, offset, duration):
         raise DataError(fault)
-    samples: Samples = decoded if decoded.ndim == 1 else decoded.mean(axis=1, dtype=np.float32)
-    if narrow:
-        samples = np.multiply(samples, np.float32(1 / 32768), dtype=np.float32)
+    samples: Samples = decoded
+    if decoded.ndim > 1:  # NumPy's mean is slow along a short axis.
+        samples = functools.reduce(np.add, decoded.T) / np.float32(decoded.shape[1])
     if rate != sample_rate:
         samples = require("soxr", "audio").resample(samples, rate, sample_rate)
     return samples

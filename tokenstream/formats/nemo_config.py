@@ -127,6 +127,8 @@ class _Parser:
                 raise DataError(f"{where} includes a file that includes it. Remove the loop.")
             source, name = self._fetch(url)
             loaded = _load_yaml(source, name)
+            if loaded is None:
+                raise DataError(f"{name} is empty. It must hold a list of manifests and tars.")
             if not isinstance(loaded, str):
                 return self.group(loaded, name, (*files, url))
             config, where = loaded, name
@@ -179,7 +181,7 @@ class _Parser:
                 self._paths(item, "tarred_audio_filepaths", where, files) if tarred else (),
                 item.get("text_field"),
             )
-        return Group(members, _weight(item.get("weight"), where), dict(tags))
+        return Group(members, _weight(item.get("weight"), where), _plain(tags))
 
     def _paths(
         self, item: Mapping[Any, Any], key: str, where: str, files: tuple[str, ...]
@@ -199,6 +201,15 @@ class _Parser:
                 "the list that OmegaConf has loaded as input_cfg."
             )
         return self._locate(path, files[-1] if files else None)
+
+
+def _plain(value: Any) -> Any:
+    """With OmegaConf's containers as dicts and lists."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_plain(item) for item in value]
+    return value
 
 
 def _weight(value: Any, where: str) -> float | None:

@@ -30,6 +30,7 @@ Transform = Callable[[Samples, int], Any]
 
 _MOST_DECODING_THREADS = 8
 _FETCHING_THREADS = 32
+_TIE_SECONDS = 0.005  # Manifests round durations, so the longest file may be any of a few.
 
 
 class Pick(NamedTuple):
@@ -112,13 +113,16 @@ class AudioAssembler:
 
     def _make(self, wanted: list[_Wanted]) -> tuple[AudioBatch, int]:
         """A batch, and how many of its samples are padding."""
-        found = [(one.clip, samples) for one in wanted if (samples := self._load(one)) is not None]
+        audio, loaded = self._load_into_rows(wanted)
+        found = [(one.clip, s) for one, s in zip(wanted, loaded, strict=True) if s is not None]
         # Filler is a second of silence, since models divide by lengths.
         sounds = [sound for _, sound in found] or [np.zeros(self._recipe.sample_rate, np.float32)]
         lengths = [len(sound) for sound in sounds]
-        audio = np.empty((len(sounds), max(lengths)), np.float32)
+        if len(found) < len(wanted) or audio.shape != (len(sounds), max(lengths)):
+            audio = np.empty((len(sounds), max(lengths)), np.float32)
         for row, sound in zip(audio, sounds, strict=True):
-            row[: len(sound)], row[len(sound) :] = sound, 0
+            row[: len(sound)] = sound  # This costs nothing when it is there already.
+            row[len(sound) :] = 0
         batch = AudioBatch(
             audio=torch.from_numpy(audio),
             audio_lengths=torch.from_numpy(np.array(lengths, np.int64)),
@@ -129,15 +133,30 @@ class AudioAssembler:
         )
         return batch, audio.size - sum(lengths)
 
-    def _load(self, wanted: _Wanted) -> Samples | None:
+    def _load_into_rows(self, wanted: list[_Wanted]) -> tuple[Samples, list[Samples | None]]:
+        """The longest clips tell the batch's likely width, and the rest are decoded in place."""
+        longest = max((one.clip.duration for one in wanted), default=0.0)
+        first = {
+            row: self._load(one, None)
+            for row, one in enumerate(wanted)
+            if one.clip.duration >= longest - _TIE_SECONDS or self._recipe.transform
+        }
+        width = max((len(sound) for sound in first.values() if sound is not None), default=0)
+        audio = np.empty((len(wanted), width), np.float32)
+        return audio, [
+            first[row] if row in first else self._load(one, audio[row])
+            for row, one in enumerate(wanted)
+        ]
+
+    def _load(self, wanted: _Wanted, room: Samples | None) -> Samples | None:
         pick, clip, fetched = wanted
         reader, rate = self._readers[pick.source], self._recipe.sample_rate
         try:
             if fetched and (data := fetched.result()) is not None:
-                samples = decode(data, rate, clip.offset, clip.duration)
+                samples = decode(data, rate, clip.offset, clip.duration, room)
             else:
                 with reader.open(clip) as file:
-                    samples = decode(file, rate, clip.offset, clip.duration)
+                    samples = decode(file, rate, clip.offset, clip.duration, room)
         except (DataError, NotFoundError) as error:
             self._policy.handle(self._explained(error, clip, reader), pick[:2])
             return None
