@@ -1,5 +1,3 @@
-import threading
-
 import pytest
 
 from tests.core import helpers
@@ -28,8 +26,3 @@ def setup(request, corpus, tmp_path):
     masks = {key: [i % 2 for i in range(len(ids))] for key, ids in documents.items()}
     chat = helpers.write(tmp_path / "chat", documents, masks)
     return ts.Mix([(corpus, 0.8), (chat, 0.2)]), {"seq_len": 32}
-
-
-@pytest.fixture
-def own_threads():
-    return lambda: [t for t in threading.enumerate() if t.name.startswith("tokenstream-fi")]
