@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import multiprocessing
 import pickle
 import shutil
 from collections import Counter, UserDict, UserList
@@ -273,8 +274,10 @@ def test_a_missing_or_short_tar_raises_or_is_counted(folder, lines, fault):
 def test_audio_that_does_not_decode_raises_or_is_counted(folder, lines, workers):
     members = sets.read_tar(folder / "audio_1.tar")
     sets.write_tar(folder / "audio_1.tar", members | {"clip_5.flac": b"not audio"})
+    before = set(multiprocessing.active_children())
     with pytest.raises(ts.DamagedError, match=r"'clip_5.flac' in .*audio_1.tar.*does not decode"):
         list(ts.DataLoader(read(folder), num_workers=workers))
+    assert set(multiprocessing.active_children()) <= before
     loader = ts.DataLoader(read(folder, batch_seconds=1, on_error="skip"), num_workers=workers)
     batches = list(loader)
     assert len(batches) == len(loader)

@@ -1,6 +1,7 @@
 """One stream of audio batches on any ranks and workers, with exact resume."""
 
 import json
+import multiprocessing
 import shutil
 import threading
 import tracemalloc
@@ -197,6 +198,15 @@ def test_no_thread_outlives_an_epoch_or_a_break(make):
     for thread in set(threading.enumerate()) - before:
         thread.join(10)
         assert not thread.is_alive()
+
+
+def test_dropping_a_loader_ends_its_persistent_workers_at_once(root):
+    before = set(multiprocessing.active_children())
+    loader = ts.DataLoader(ts.AudioDataset(root / "small"), num_workers=2, persistent_workers=True)
+    list(loader)
+    assert len(set(multiprocessing.active_children()) - before) == 2
+    del loader
+    assert not set(multiprocessing.active_children()) - before
 
 
 def test_memory_holds_a_few_numbers_for_each_clip_and_none_of_its_text(tmp_path):

@@ -71,8 +71,16 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._epoch_settings = dataset._epoch_settings
         self._placed = False  # whether the position was chosen, and not reached by iterating
         self._workers: Workers | None = None
-        # Lightning tells the epoch only to a loader's sampler.
-        object.__setattr__(self, "sampler", _EpochListener(self._begin_epoch))
+
+    @property
+    def sampler(self) -> Any:
+        """Lightning tells the epoch only to a loader's sampler."""
+        # Not stored: in a reference cycle, each persistent worker takes 5 s to be collected.
+        return _EpochListener(self._begin_epoch)
+
+    @sampler.setter
+    def sampler(self, unused: Any) -> None:
+        pass
 
     @property
     def epoch(self) -> int:

@@ -39,10 +39,16 @@ class Workers:
 
     def read(self, start: Position, ranks: Ranks) -> Generator[Any, None, None]:
         self._task.start[:] = torch.tensor([*start, *ranks], device="cpu")
-        for batch, counts in self._loader:
-            for name, amount in counts.items():
-                self._task.data._counters.add(name, amount)
-            yield batch
+        batches = iter(self._loader)
+        try:
+            for batch, counts in batches:
+                for name, amount in counts.items():
+                    self._task.data._counters.add(name, amount)
+                yield batch
+        finally:
+            # A worker's error keeps the iterator in a cycle, whose collection stalls for seconds.
+            if not self._loader.persistent_workers:
+                batches._shutdown_workers()  # type: ignore[attr-defined]
 
 
 class _Task(torch.utils.data.IterableDataset[tuple[Any, dict[str, float]]]):
