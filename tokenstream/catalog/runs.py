@@ -23,7 +23,9 @@ _STREAM_TRIES = 3
 
 
 class FetchedRun:
-    def __init__(self, run: Run, table: RunTable, data: bytes, damage: Exception | None) -> None:
+    def __init__(
+        self, run: Run, table: RunTable, data: bytes | memoryview, damage: Exception | None
+    ) -> None:
         self.table, self.where = table, urls.redact(run.shard.url)
         self._shard, self._data, self._damage = run.shard, memoryview(data), damage
 
@@ -111,20 +113,18 @@ class RunReader:
                 raise
             data, damage = self._unverified(run), error
         if runs["table_at"] and not damage:
-            frame = memoryview(data)[runs["table_at"][run.number] :][
-                : runs["table_size"][run.number]
-            ]
-            table = RunTable(frame, _table_label(run.shard))
+            at, size = runs["table_at"][run.number], runs["table_size"][run.number]
+            table = RunTable(memoryview(data)[at : at + size], _table_label(run.shard))
         else:
             table = self.table(run)
         limits.BLOCK.check(max(table.block_plain_size), f"A block of {urls.redact(run.shard.url)}")
         return FetchedRun(run, table, data, damage)
 
-    def _verified(self, run: Run) -> bytes:
+    def _verified(self, run: Run) -> bytes | memoryview:
         shard, (start, end) = run.shard, byte_range(run)
         expected = shard.entry["runs"]["checksum"][run.number]
 
-        def check(data: bytes) -> None:
+        def check(data: bytes | memoryview) -> None:
             if checksum(data) != expected:
                 raise DamagedError(
                     f"The shard {urls.redact(shard.url)} does not match its index between bytes "
@@ -133,7 +133,7 @@ class RunReader:
                 )
 
         if shard.entry["container"] != "stream":
-            return self._storage.read_range(
+            return self._storage.read_view(
                 shard.url,
                 start,
                 end,

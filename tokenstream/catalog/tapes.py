@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenstream import memory
 from tokenstream.catalog.copying import Copier, Moves, Role, load_member_field
 from tokenstream.catalog.documents import Documents, find_documents
 from tokenstream.catalog.runs import SKIPPABLE, FetchedRun
@@ -60,17 +61,18 @@ def fill_tape(
             f"The index of {runs[0].where} disagrees with the plan. Run `tokenstream cache clear`."
         )
     starts = np.cumsum(pieces.length) - pieces.length
-    tokens = np.zeros((size, *source.token_shape), _stored_dtype(source, runs, documents))
-    mask = np.ones(tokens.shape, np.uint8) if reading.mask_field else None
+    tokens = memory.zeros((size, *source.token_shape), _stored_dtype(source, runs, documents))
+    mask = memory.zeros(tokens.shape, np.uint8) if reading.mask_field else None
     extras = _blank_extras(source, size)
     fields: list[tuple[NDArray[Any], str, Role]] = [(tokens, reading.field, "tokens")]
     if mask is not None and reading.mask_field:
+        mask.fill(1)
         fields.append((mask, reading.mask_field, "mask"))
     fields += [(out, name, "extra") for name, out in extras.items()]
 
     codes, stored = np.full(len(starts), PADDING), np.zeros_like(starts)
     row_lengths: dict[int, Integers] = {}
-    by_document, first = np.argsort(pieces.document, kind="stable"), 0
+    by_document, first = np.argsort(pieces.document), 0
     in_order = pieces.document[by_document]
     for number, (run, found) in enumerate(zip(runs, documents, strict=True)):
         low, high = np.searchsorted(in_order, [first, first + len(found.length)])
@@ -81,7 +83,7 @@ def fill_tape(
         moves = _moves(document, Pieces(*(c[own] for c in pieces)), starts[own], found, source)
         copiers = [Copier(*field, run, found, moves, reading) for field in fields]
         blocks = run.table.sample_block[sample]
-        for block in np.unique(blocks).tolist():
+        for block in np.flatnonzero(np.bincount(blocks)).tolist():
             try:
                 data = run.block(block)
                 for copier in copiers:
@@ -114,7 +116,7 @@ def _stored_dtype(
     dtypes = {
         run.table.kinds[kind].numpy_dtype
         for run, found in zip(runs, documents, strict=True)
-        for kind in np.unique(found.arrays.kind).tolist()
+        for kind in np.flatnonzero(np.bincount(found.arrays.kind)).tolist()
     }
     dtype = _common_dtype(np.dtype(np.uint8) if not dtypes else dtypes.pop(), *dtypes)
     offsets = source.reading.codebook_offsets
@@ -146,7 +148,9 @@ def _add_special_ids(
     dtype = _with_room(tokens.dtype, reading.token_offset)
     if (highest := max(reading.bos_id or 0, reading.eos_id or 0)) > np.iinfo(dtype).max:
         dtype = _common_dtype(dtype, np.min_scalar_type(highest))
-    tokens = tokens.astype(dtype, copy=False)
+    if dtype != tokens.dtype:
+        narrow, tokens = tokens, memory.zeros(tokens.shape, dtype)
+        tokens[...] = narrow
     if reading.token_offset:
         tokens += dtype.type(reading.token_offset)
     if reading.bos_id is not None:
@@ -202,7 +206,9 @@ def _recover_documents(
 
 
 def _blank_extras(source: TokenSource, size: int) -> dict[str, NDArray[Any]]:
-    return {name: np.zeros((size, *shape), dtype) for name, (dtype, shape) in source.extras.items()}
+    return {
+        name: memory.zeros((size, *shape), dtype) for name, (dtype, shape) in source.extras.items()
+    }
 
 
 def _finish(
@@ -217,8 +223,11 @@ def _finish(
     tables: Sequence[RunTable],
 ) -> Tape:
     seq_len = source.reading.seq_len
-    cuts = np.union1d(starts, np.arange(-window.start % seq_len, len(tokens), seq_len))
-    codes = codes[np.searchsorted(starts, cuts, "right") - 1]
+    rows = np.arange(-window.start % seq_len, len(tokens), seq_len)
+    after = np.searchsorted(starts, rows, "right")
+    inside = starts[after - 1] != rows
+    rows, after = rows[inside], after[inside]
+    cuts, codes = np.insert(starts, after, rows), np.insert(codes, after, codes[after - 1])
     lengths = np.diff(cuts, append=len(tokens))
     origin = Origin(name, tables, codes)
     return Tape(tokens, mask, extras, cuts.data, lengths.data, origin, bool((codes < 0).any()))

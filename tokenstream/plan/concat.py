@@ -71,7 +71,11 @@ class ConcatPass:
         order, ends = np.arange(len(lengths)), np.cumsum(lengths)
         if self._seed is not None and part.stop - part.start < ends[-1]:
             keys = random_keys(len(lengths), *self._seed, "run", part.run)
-            order = np.lexsort((keys, (ends - lengths) // _STRETCH))
+            order = np.argsort(keys)
+            stretch = (ends - lengths) // _STRETCH
+            # A stable sort of narrow integers is a radix sort.
+            stretch = stretch.astype(np.min_scalar_type(stretch[-1]))
+            order = order[np.argsort(stretch[order], kind="stable")]
             ends = np.cumsum(lengths[order])
         starts = ends - lengths[order]
         low, high = np.maximum(starts, part.start), np.minimum(ends, part.stop)

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,87 +15,99 @@ from tokenstream.threads import Counters
 
 
 class Assembler:
-    def __init__(self, seq_len: int, pad_id: int, counters: Counters) -> None:
-        self._seq_len, self._pad_id, self._counters = seq_len, pad_id, counters
-        self._ramp = np.arange(seq_len, dtype=np.int64).data
+    def __init__(self, batch_size: int, seq_len: int, pad_id: int, counters: Counters) -> None:
+        self._shape, self._size = (batch_size, seq_len), batch_size * seq_len
+        self._pad_id, self._counters = pad_id, counters
+        self._offsets = np.arange(self._size, dtype=np.int64)
 
     def batch(self, rows: Sequence[Sequence[Span]]) -> PackedBatch:
         spans = [span for row in rows for span in row]
-        lengths: list[int] = []
-        unreal: list[
-            tuple[int, int]
-        ] = []  # the number and code of each segment that is no document
-        traced: list[list[tuple[Origin, int, int]]] = [[] for _ in rows]
-        for row, trace in zip(rows, traced, strict=True):
-            for tape, start, stop in row:
-                first, last = bisect_left(tape.starts, start), bisect_left(tape.starts, stop)
-                if tape.has_padding:
-                    codes = enumerate(tape.origin.codes[first:last], len(lengths))
-                    unreal += [(number, code) for number, code in codes if code < 0]
-                lengths += tape.lengths[first:last]
-                trace.append((tape.origin, first, last))
-        edges = list(accumulate(lengths, initial=0))
-        cu_seq_lens = np.array(edges, np.int32)
-        ramp = self._ramp
-        positions = np.frombuffer(bytearray().join([ramp[:n] for n in lengths]), np.int64)
+        lengths, codes, trace = _segments(rows)
+        edges = np.zeros(len(lengths) + 1, np.int64)
+        np.add.accumulate(lengths, out=edges[1:])
+        positions = edges[:-1].repeat(lengths)
+        np.subtract(self._offsets, positions, out=positions)
 
-        ids = np.concatenate(
-            [tape.tokens[start:stop] for tape, start, stop in spans], dtype=np.int64
-        )
-        masked = any(tape.mask is not None for tape, _, _ in spans)
-        labels = np.where(_mask(spans), ids, IGNORED) if masked else ids.copy()
-        labels[cu_seq_lens[:-1]] = IGNORED
-        padding = damaged = 0
-        for number, code in unreal:
-            labels[edges[number] : edges[number + 1]] = IGNORED
-            if code != STORED_PADDING:
-                ids[edges[number] : edges[number + 1]] = self._pad_id
-            padding += lengths[number]
-            damaged += lengths[number] * (code == DAMAGED)
+        # Widening twice is quicker than a copy, which is very slow at this size on some CPUs.
+        stored = np.concatenate([tape.tokens[start:stop] for tape, start, stop in spans])
+        ids, labels = stored.astype(np.int64), stored.astype(np.int64)
+        if masked := any(tape.mask is not None for tape, _, _ in spans):
+            np.putmask(labels, _unlearned(spans), IGNORED)
+        labels[edges[:-1]] = IGNORED
+        padding = padded = 0
+        if codes is not None:
+            padding, padded = self._pad(ids, labels, edges, codes)
+        self._counters.add("tokens", self._size - padding)
         if masked or ids.ndim > 1:
             num_targets = int(np.count_nonzero(labels != IGNORED))
         else:
-            num_targets = edges[-1] - padding - (len(lengths) - len(unreal))
-        self._counters.add("tokens", edges[-1] - padding)
-        if padding:
-            self._counters.add("padding_tokens", padding)
-            self._counters.add("skipped_tokens", damaged)
+            num_targets = self._size - padding - (len(lengths) - padded)
 
-        shape, longest, boundaries = (
-            (len(rows), self._seq_len),
-            max(lengths),
-            torch.from_numpy(cu_seq_lens),
-        )
+        cu_seq_lens = torch.from_numpy(edges.astype(np.int32))
+        longest = lengths.item(lengths.argmax())
         items = {
-            "input_ids": _rows(ids, shape),
-            "labels": _rows(labels, shape),
-            "position_ids": _rows(positions, shape),
-            "cu_seq_lens_q": boundaries,
-            "cu_seq_lens_k": boundaries,
+            "input_ids": self._tensor(ids),
+            "labels": self._tensor(labels),
+            "position_ids": self._tensor(positions),
+            "cu_seq_lens_q": cu_seq_lens,
+            "cu_seq_lens_k": cu_seq_lens,
             "max_length_q": longest,
             "max_length_k": longest,
             "use_cache": False,
         }
-        extras = {name: _extra(spans, name, shape) for name in spans[0][0].extras}
-        return PackedBatch(items, num_targets, extras, Trace(traced))
+        extras = {name: self._extra(spans, name) for name in spans[0][0].extras}
+        return PackedBatch(items, num_targets, extras, trace)
+
+    def _pad(
+        self, ids: NDArray[Any], labels: NDArray[Any], edges: NDArray[Any], codes: NDArray[Any]
+    ) -> tuple[int, int]:
+        """Blank the segments that are no document. Returns their tokens, and their number."""
+        padding, segments = 0, (codes < 0).nonzero()[0].tolist()
+        for segment in segments:
+            (start, stop), code = edges[segment : segment + 2].tolist(), codes.item(segment)
+            labels[start:stop] = IGNORED
+            if code != STORED_PADDING:
+                ids[start:stop] = self._pad_id
+            if code == DAMAGED:
+                self._counters.add("skipped_tokens", stop - start)
+            padding += stop - start
+        self._counters.add("padding_tokens", padding)
+        return padding, len(segments)
+
+    def _tensor(self, values: NDArray[Any]) -> torch.Tensor:
+        if values.ndim == 1:
+            return torch.from_numpy(values.reshape(self._shape))
+        by_codebook = values.reshape(*self._shape, -1).transpose(0, 2, 1)
+        return torch.from_numpy(np.ascontiguousarray(by_codebook))
+
+    def _extra(self, spans: Sequence[Span], name: str) -> torch.Tensor:
+        values = np.concatenate([tape.extras[name][start:stop] for tape, start, stop in spans])
+        return to_tensor(values.reshape(*self._shape, *values.shape[1:]))
 
 
-def _mask(spans: Sequence[Span]) -> NDArray[np.bool_]:
-    parts = [
-        np.ones_like(tape.tokens[start:stop], np.uint8)
-        if tape.mask is None
-        else tape.mask[start:stop]
+def _segments(rows: Sequence[Sequence[Span]]) -> tuple[NDArray[Any], NDArray[Any] | None, Trace]:
+    """Each segment's length; each one's code, if any may be padding; and where they came from."""
+    lengths, has_padding = [], False
+    traced: list[tuple[int, Origin, int, int]] = []
+    for number, row in enumerate(rows):
+        for tape, start, stop in row:
+            first, last = bisect_left(tape.starts, start), bisect_left(tape.starts, stop)
+            lengths.append(tape.lengths[first:last])
+            traced.append((number, tape.origin, first, last))
+            has_padding |= tape.has_padding
+    codes = None
+    if has_padding:
+        codes = _joined([origin.codes[first:last] for _, origin, first, last in traced])
+    return _joined(lengths), codes, Trace(traced)
+
+
+def _joined(parts: list[memoryview]) -> NDArray[np.int64]:
+    return np.frombuffer(b"".join(parts), np.int64)
+
+
+def _unlearned(spans: Sequence[Span]) -> NDArray[np.bool_]:
+    masks = [
+        np.ones_like(tape.tokens[start:stop], bool) if tape.mask is None else tape.mask[start:stop]
         for tape, start, stop in spans
     ]
-    return np.concatenate(parts).astype(bool)
-
-
-def _rows(values: NDArray[Any], shape: tuple[int, int]) -> torch.Tensor:
-    if values.ndim == 1:
-        return torch.from_numpy(values.reshape(shape))
-    return torch.from_numpy(np.ascontiguousarray(values.reshape(*shape, -1).transpose(0, 2, 1)))
-
-
-def _extra(spans: Sequence[Span], name: str, shape: tuple[int, int]) -> torch.Tensor:
-    values = np.concatenate([tape.extras[name][start:stop] for tape, start, stop in spans])
-    return to_tensor(values.reshape(*shape, *values.shape[1:]))
+    return np.logical_not(np.concatenate(masks))

@@ -17,19 +17,23 @@ IGNORED = -100
 class Trace:
     """Each row's source and sample keys, looked up only when asked for."""
 
-    def __init__(self, rows: Sequence[Sequence[tuple[Origin, int, int]]] = ()) -> None:
-        self._rows = rows
+    def __init__(self, spans: Sequence[tuple[int, Origin, int, int]] = ()) -> None:
+        """Each span is a row's number, and the segments of a tape that went into that row."""
+        self._spans = spans
         self._found: tuple[list[str | None], list[list[str]]] | None = None
 
     def look_up(self) -> tuple[list[str | None], list[list[str]]]:
         if self._found is None:
-            names = [row[0][0].name for row in self._rows]
-            keys = [[key for at, *span in row for key in at.keys(*span)] for row in self._rows]
-            self._rows, self._found = (), (names, keys)
+            names: dict[int, str | None] = {}
+            keys: dict[int, list[str]] = {}
+            for row, origin, first, last in self._spans:
+                names[row] = names.get(row) or origin.name
+                keys.setdefault(row, []).extend(origin.keys(first, last))
+            self._found = list(names.values()), list(keys.values())
         return self._found
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_rows": (), "_found": self.look_up()}
+        return {"_spans": (), "_found": self.look_up()}
 
 
 # Lightning's precision plugins keep a dataclass's fields, and DDP rebuilds only real dicts.

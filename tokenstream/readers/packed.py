@@ -166,7 +166,7 @@ class PackedDataset(PlannedDataset[PackedBatch]):
     def _batches(self, epoch: int, steps: Steps) -> Generator[PackedBatch, None, None]:
         picker, rows = self._mixing()
         place = Epoch(rows, epoch * rows, 0) if self._given_rows else Epoch(rows, 0, epoch)
-        assembler = Assembler(self._options.seq_len, self._pad_id, self._counters)
+        assembler = Assembler(self._batch_size, self._options.seq_len, self._pad_id, self._counters)
         feed = Feed(self._sources, picker, place, self._policy, self._threads)
         with closing(feed):
             feed.begin(chain.from_iterable(steps))

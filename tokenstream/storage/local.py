@@ -39,6 +39,19 @@ def read_range(path: str, start: int, end: int) -> tuple[bytes, int]:
         raise failure("read", path, error) from None
 
 
+def read_into(path: str, start: int, buffer: memoryview) -> tuple[int, int]:
+    """How many bytes from `start` on were read, and the size of the file."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            filled = 0
+            file.seek(start)
+            while filled < len(buffer) and (count := file.readinto(buffer[filled:])):
+                filled += count
+            return filled, os.fstat(file.fileno()).st_size
+    except OSError as error:
+        raise failure("read", path, error) from None
+
+
 def stream(path: str, start: int) -> Generator[bytes, None, None]:
     try:
         with open(path, "rb", buffering=0) as file:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import IO, Any, BinaryIO
 
+from tokenstream import memory
 from tokenstream.errors import DamagedError, NotFoundError, TokenstreamError
 from tokenstream.storage import backends, local, urls
 from tokenstream.storage.backend import Backend, FileInfo, PendingFile
@@ -101,6 +102,28 @@ class Storage:
             data = self._verified(fetch, check)
             self.cache.put(cache_key, data)
             return data
+
+    def read_view(
+        self,
+        url: str,
+        start: int,
+        end: int,
+        *,
+        check: Callable[[bytes | memoryview], object],
+        cache_key: str,
+        object_size: int,
+    ) -> memoryview:
+        """`read_range` for the hot path, where a local read spares the heap its page faults."""
+        if not urls.is_local(url):
+            options: dict[str, Any] = {"cache_key": cache_key, "object_size": object_size}
+            return memoryview(self.read_range(url, start, end, check=check, **options))
+        view = memory.zeros((end - start,), "u1").data
+        filled, size = local.read_into(_path(url), start, view)
+        if filled != len(view) or size != object_size:
+            raise _wrong_size(url, size, end, object_size)
+        self._count(filled)
+        check(view)
+        return view
 
     def stream(self, url: str, start: int = 0) -> Generator[bytes, None, None]:
         """The object in order, in large chunks. Raises if it is replaced meanwhile."""
@@ -221,11 +244,14 @@ class Storage:
                 self._known_servers.add(server)
 
     def _counted(self, data: bytes, check: Check | None) -> bytes:
-        self.counters.add("requests")
-        self.counters.add("bytes_fetched", len(data))
+        self._count(len(data))
         if check:
             check(data)
         return data
+
+    def _count(self, size: int) -> None:
+        self.counters.add("requests")
+        self.counters.add("bytes_fetched", size)
 
     def _verified(self, fetch: Callable[[], bytes], check: Check | None) -> bytes:
         tries = 0
