@@ -194,10 +194,11 @@ def measure_speed(scratch: Path, variables: dict, samples: int, repeats: int) ->
     )
     print(f"\nWith an empty cache, the first batch took {cold['first_seconds']:.1f} s.")
     ours, peer = best["tokenstream"], max(best["Lhotse"], best["webdataset with soundfile"])
-    return [
-        Target("Either: times the faster peer", ours / peer, at_least=1.5),
-        Target("Or: share of decoding alone", ours / best["decoding alone"], at_least=0.9),
-    ]
+    times, share = ours / peer, ours / best["decoding alone"]
+    print(f"tokenstream is {times:.2f} times the faster peer, and {share:.0%} of decoding alone.")
+    if times >= 1.5:  # Where the peers are near the limit too, no loader can be.
+        return [Target("Times the faster peer", times, at_least=1.5)]
+    return [Target("Share of decoding alone, as under 1.5 times the peers", share, at_least=0.9)]
 
 
 def measure_padding() -> list[Target]:
