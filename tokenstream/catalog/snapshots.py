@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from tokenstream.catalog import machine
+from tokenstream.catalog.listing import Shard
 from tokenstream.catalog.opening import Catalog
 from tokenstream.errors import NotFoundError, check_version
 from tokenstream.formats.manifest import INDEX_FOLDER, content_digest
@@ -41,15 +42,23 @@ def restore(catalog: Catalog, storage: Storage, digest: str, shards: int) -> Cat
     """The earlier state of a growing `catalog` that had this digest and this many shards."""
     if not catalog.growing or not digest.isalnum():
         return None
-    # Shards named by time arrive at the end, and then no stored snapshot is needed.
-    if (first := Catalog(catalog.shards[:shards], growing=True)).digest == digest:
-        return first
+    # No stored snapshot is needed where the shards' names, or their files' times, tell their ages.
+    for by_age in (catalog.shards, sorted(catalog.shards, key=_modified)):
+        oldest = {shard.url for shard in by_age[:shards]}
+        first = Catalog([shard for shard in catalog.shards if shard.url in oldest], growing=True)
+        if first.digest == digest:
+            return first
     indexes = {shard.index_file for shard in catalog.shards if shard.info.get("scanned")}
     folders = {urls.parent(urls.parent(index)) for index in indexes if isinstance(index, str)}
     for snapshot in _stored(storage, sorted(folders), snapshot_name(digest)):
         if (earlier := select(catalog, snapshot)) and earlier.digest == digest:
             return earlier
     return None
+
+
+def _modified(shard: Shard) -> int:
+    version = shard.entry["version"]
+    return int(version) if urls.is_local(shard.url) and version.isdecimal() else 0
 
 
 def _stored(storage: Storage, folders: Sequence[str], name: str) -> Iterator[bytes]:

@@ -11,10 +11,12 @@ from tokenstream.storage import Storage, urls
 
 _REQUEST_SIZE = 2 << 20
 _MOST_CURSORS = 24
+_MOST_HELD = 64 << 20
+_SHORT_SKIP = 8  # runs
 
 
 class StreamRuns:
-    """Reads on from where an earlier read of the shard stopped, and caches the runs that it passes.
+    """Reads on from where an earlier read of the shard stopped, and keeps the runs that it passes.
 
     The plan keeps such a shard's runs in order, so this is quick even where no cache has room.
     """
@@ -24,21 +26,26 @@ class StreamRuns:
         self._lock = threading.Lock()
         self._shard_locks = [threading.Lock() for _ in range(64)]
         self._cursors: list[tuple[str, int, ChunkReader]] = []  # URL, next run; oldest first
+        self._held: dict[str, bytes] = {}  # by checksum; oldest first
 
     def read(self, shard: Shard, number: int) -> bytes:
         """The run's plain bytes, which the caller checks."""
         runs = shard.entry["runs"]
-        use_cache = len(runs["size"]) > 1 or not urls.is_local(shard.url)
-        if use_cache and (data := self._cached(runs["checksum"][number])) is not None:
+        if (data := self._kept(runs["checksum"][number])) is not None:
             return data
         with self._shard_locks[hash(shard.url) % len(self._shard_locks)]:
-            if use_cache and (data := self._cached(runs["checksum"][number])) is not None:
+            if (data := self._kept(runs["checksum"][number])) is not None:
                 return data
             at, stream = self._take_cursor(shard, number)
+            # Decompressing a few local runs again costs less than writing them and reading back.
+            to_cache = number - at > _SHORT_SKIP or not urls.is_local(shard.url)
             for passed in range(at, number + 1):
-                data = stream.read(runs["size"][passed])
-                if use_cache and checksum(data) == runs["checksum"][passed]:
-                    self._storage.cache.put(f"run-{runs['checksum'][passed]}", data)
+                data, name = stream.read(runs["size"][passed]), runs["checksum"][passed]
+                if to_cache and self._storage.cache.limit:
+                    if checksum(data) == name:
+                        self._storage.cache.put(f"run-{name}", data)
+                elif passed < number:
+                    self._hold(name, data)
             if number + 1 < len(runs["size"]):
                 with self._lock:
                     self._cursors = [
@@ -50,8 +57,19 @@ class StreamRuns:
     def forget(self, shard: Shard) -> None:
         with self._lock:
             self._cursors = [cursor for cursor in self._cursors if cursor[0] != shard.url]
+            self._held.clear()
 
-    def _cached(self, run_checksum: str) -> bytes | None:
+    def _hold(self, run_checksum: str, data: bytes) -> None:
+        """Threads ask out of turn, and a run that was just passed would cost a new start."""
+        with self._lock:
+            self._held[run_checksum] = data
+            while sum(map(len, self._held.values())) > _MOST_HELD:
+                del self._held[next(iter(self._held))]
+
+    def _kept(self, run_checksum: str) -> bytes | None:
+        with self._lock:
+            if (data := self._held.pop(run_checksum, None)) is not None:
+                return data
         data = self._storage.cache.get(f"run-{run_checksum}")
         if data is not None and checksum(data) != run_checksum:
             self._storage.cache.drop(f"run-{run_checksum}")

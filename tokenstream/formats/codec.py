@@ -107,7 +107,7 @@ class CodecLayout:
         }
         meta |= given | {name: meta[name] for name in ("video_id", f"{self.field}_token_count")}
         text = np.frombuffer(dump_json(meta, key), np.uint8)
-        data = npy.write_npz([(self.field, codes), ("_meta", text)])[0]
+        data = npy.write_npz([(self.field, codes), ("_meta", text)])
         return encode_members(key, {"npz": data}), meta
 
 

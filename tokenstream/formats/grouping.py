@@ -10,6 +10,7 @@ from tokenstream.formats import limits
 from tokenstream.formats.tar import SHARD_METADATA, Member
 
 _RESERVED_FOLDER = re.compile(r"__[^/]*__($|/)")
+_METADATA_NAMES = (SHARD_METADATA, f"./{SHARD_METADATA}")
 _log = logging.getLogger("tokenstream")
 
 
@@ -52,13 +53,8 @@ class Grouper:
         sample: RawSample | None = None
         left_out: list[str] = []
         size, largest = 0, limits.BLOCK.value()
-        for member in members:
+        for member in self._data(members):
             name = member.name
-            if is_passed_over(name):
-                continue
-            if name.removeprefix("./") == SHARD_METADATA and member.kind == "file":
-                self.shard_metadata = member.data
-                continue
             dot = (name.rfind if self._whole_names else name.find)(".", name.rfind("/") + 1)
             if dot < 0 or member.kind == "link":
                 left_out.append(name)
@@ -88,6 +84,25 @@ class Grouper:
                 "%s: %d links or members with no extension are in no sample (first: %r)",
                 *(self._where, len(left_out), left_out[0]),
             )
+
+    def _data(self, members: Iterable[Member]) -> Iterator[Member]:
+        """manifest.json is the shard's metadata, unless a neighbour shares its key."""
+        held: Member | None = None
+        previous = ""
+        for member in members:
+            name = member.name
+            if is_passed_over(name):
+                continue
+            if held is not None and name.startswith(held.name.removesuffix("json")):
+                self.shard_metadata = None
+                yield held
+            held = None
+            is_metadata = name in _METADATA_NAMES and member.kind == "file"
+            if is_metadata and not previous.startswith(name.removesuffix("json")):
+                held, self.shard_metadata = member, member.data
+            else:
+                previous = name
+                yield member
 
     def _checked(self, sample: RawSample) -> RawSample:
         # A key may recur as a whole sample. With other fields, it is one sample torn in two.

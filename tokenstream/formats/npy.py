@@ -83,7 +83,10 @@ def _parse_header(text: bytes, utf8: bool) -> tuple[np.dtype[Any], tuple[int, ..
         np.broadcast_to(np.zeros((), dtype), shape)  # NumPy's own check of the shape
     except Exception:  # Both parsers raise many types on text that is not theirs.
         return None
-    return (dtype, shape, fortran) if type(shape) is tuple and type(fortran) is bool else None
+    if type(shape) is not tuple or type(fortran) is not bool or dtype.shape:
+        return None
+    # Values of no size would pass the check of the length in any number.
+    return (dtype, shape, fortran) if dtype.itemsize or 0 in shape else None
 
 
 def read_npz(data: bytes | memoryview, what: str) -> dict[str, StoredArray]:
@@ -146,7 +149,7 @@ def write_npy(array: NDArray[Any]) -> bytes:
 
 
 class NpzLayout:
-    """An uncompressed npz with no timestamps, worked out from its arrays' names, types and shapes."""
+    """An uncompressed npz with no timestamps, from its arrays' names, types and shapes."""
 
     def __init__(self, arrays: Sequence[tuple[str, np.dtype[Any], tuple[int, ...]]]) -> None:
         self.offsets: list[int] = []  # of each array's data

@@ -17,6 +17,7 @@ END = bytes(2 * RECORD)
 SHARD_METADATA = "manifest.json"
 
 _ZEROS = bytes(RECORD)
+_BLOCKING = 20 * RECORD  # what tar programs pad an archive to, if they pad it
 _OWNER = b"0000644\0" + b"0000000\0" * 2
 _MTIME = b"00000000000\0"
 _TAIL = (b"0" + bytes(100) + b"ustar\x0000").ljust(RECORD - 156, b"\0")
@@ -83,6 +84,7 @@ def read_members(chunks: Iterable[bytes], where: str) -> Iterator[Member]:
     largest = limits.MEMBER.value()
     extended: dict[bytes, bytes] = {}
     ended = False
+    tar_start = zeros = 0
 
     def damaged(cause: str) -> DamagedError:
         return DamagedError(f"{where} {cause}. Restore the shard from a copy, or write it again.")
@@ -91,6 +93,7 @@ def read_members(chunks: Iterable[bytes], where: str) -> Iterator[Member]:
     while record := stream.read(RECORD):
         if record == _ZEROS[: len(record)]:
             ended = ended or (len(record) == RECORD and not extended)
+            zeros += len(record)
             continue
         ended, start = False, stream.position - len(record)
         if not is_header(record):
@@ -99,6 +102,11 @@ def read_members(chunks: Iterable[bytes], where: str) -> Iterator[Member]:
                 if start
                 else "does not begin with a whole tar header: it is damaged, or not a tar"
             )
+        if zeros:
+            padded = len(END) < zeros <= _BLOCKING + RECORD and not (start - tar_start) % _BLOCKING
+            if extended or not (padded or zeros == len(END)):
+                raise damaged(f"has zeros from byte {start - zeros:,} where members should be")
+            tar_start, zeros = start, 0
         kind = record[156]
         try:
             size = 0 if kind in _TYPES_WITHOUT_DATA else _number(record[124:136])
@@ -117,6 +125,8 @@ def read_members(chunks: Iterable[bytes], where: str) -> Iterator[Member]:
         name = _name(record, extended)
         sparse = kind == ord("S") or any(key.startswith(b"GNU.sparse.") for key in extended)
         extended.clear()
+        if kind in _FILE_TYPES and size and name.endswith("/"):
+            raise damaged(f"has a file with the name of a folder, {name!r}, at byte {start:,}")
         if kind in _FILE_TYPES and not sparse and not name.endswith("/"):
             if size > largest:
                 limits.MEMBER.check(size, f"{where}: the member {name!r}")
@@ -154,7 +164,9 @@ def _name(record: bytes, extended: dict[bytes, bytes]) -> str:
 def _extension(kind: int, data: bytes) -> dict[bytes, bytes]:
     """What an extended header says about the member after it."""
     if kind == ord("L"):
-        return {b"path": data.split(b"\0", 1)[0]}
+        if not (name := data.rstrip(b"\0")) or b"\0" in name:
+            raise ValueError("a long name that is empty or broken off")
+        return {b"path": name}
     fields, start = {}, 0
     while kind in b"xX" and data[start : start + 1] not in (b"", b"\0"):
         space = data.index(b" ", start)
@@ -163,4 +175,6 @@ def _extension(kind: int, data: bytes) -> dict[bytes, bytes]:
             raise ValueError("a PAX record of the wrong length")
         key, value = data[space + 1 : end - 1].split(b"=", 1)
         fields[key], start = value, end
+    if kind in b"xX" and data[start:].strip(b"\0"):
+        raise ValueError("a PAX record that is broken off")
     return fields

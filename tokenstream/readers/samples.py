@@ -1,6 +1,7 @@
 """Whole samples, as WebDataset gives them, from any shards and with no index needed."""
 
 import json
+import logging
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -29,6 +30,8 @@ from tokenstream.units import whole_number
 
 T = TypeVar("T")
 Decoder = Callable[[str, bytes], Any]
+
+_log = logging.getLogger("tokenstream")
 
 
 class _Unit(NamedTuple):
@@ -103,6 +106,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
         if self._shuffle:
             seed = f"{self._seed}/{epoch}/{ranks.rank}/{worker[0]}"
             samples = _shuffled(samples, self._buffer_size, random.Random(seed))
+        raw = None
         for raw in samples:
             try:
                 sample = self._decoded(raw)
@@ -110,6 +114,11 @@ class SampleDataset(Dataset[dict[str, Any]]):
                 self._policy.handle(error, (raw.where, raw.key))
                 continue
             yield sample
+        if raw is None and (keeps := self._source._filter):
+            _log.warning(
+                "%s: no sample of this reader's share is left by %s. Check the names and values.",
+                *(self._source.name, keeps.identity()),
+            )
 
     def _agree_with_ranks(self) -> None:
         if self._agreed or not can_agree() or self._ranks.find().world_size == 1:
