@@ -164,7 +164,7 @@ def test_an_impossible_npy_header_is_refused(fields):
 def write_own(folder, format="tar.zst"):
     with ts.ShardWriter(folder, format=format) as writer:
         for key, ids in DOCUMENTS.items():
-            writer.write_tokens(ids, key, meta={"n": len(ids)})
+            writer.write_tokens(ids, key=key, meta={"n": len(ids)})
     return next(folder.glob("shard-*")), next(folder.glob("_index/*.idx"))
 
 
@@ -197,8 +197,9 @@ def assert_readers_are_right_or_refuse(folder, path, cache, count, *, verify_fin
         shutil.rmtree(cache, ignore_errors=True)
         found = [attempt(what, read, folder) for read in (sampled, best_fitted, concatenated)]
         assert all(got is None or sorted(got) == list(DOCUMENTS.items()) for got in found), what
-        whole = attempt(what, ts.verify, folder)
-        assert not whole or (None not in found and not verify_finds_all), what
+        report = attempt(what, ts.verify, folder)
+        if report and not report.unindexed:  # With no index, a renamed array looks whole.
+            assert None not in found and not verify_finds_all, what
         refused += None in found
     return refused
 
@@ -273,7 +274,7 @@ def test_damage_where_there_is_no_checksum_never_shortens_an_epoch(tmp_path, cac
         return len(list(ts.SampleDataset(tmp_path)))
 
     def rows():
-        return len(list(ts.PackedDataset(tmp_path, 4)))
+        return len(list(ts.PackedDataset(tmp_path, seq_len=4)))
 
     first, second = UNCHECKED[name].items()
     for what, data in damaged(second[1]):

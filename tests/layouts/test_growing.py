@@ -139,7 +139,7 @@ def test_files_that_only_this_process_sees_are_not_sent_to_workers(tmp_path):
 def test_indexing_a_parent_folder_keeps_the_eos_id_of_its_data_sets(tmp_path):
     for name, eos_id in {"same/a": 7, "same/b": 7, "mixed/a": 7, "mixed/b": 8}.items():
         with ts.ShardWriter(tmp_path / name, eos_id=eos_id) as writer:
-            writer.write_tokens([1], name[-1])
+            writer.write_tokens([1], key=name[-1])
     ts.index(tmp_path / "same")
     assert packed(tmp_path / "same") == {"a": [1, 7], "b": [1, 7]}
     with pytest.raises(ts.DataError, match="differ in their eos_id"):

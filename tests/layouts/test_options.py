@@ -192,7 +192,7 @@ def damaged_blocks(folder, places):
     documents = {f"d{n:02d}": [n + 1000] * 100 for n in range(64)}
     with ts.ShardWriter(folder, format="tar", shard_size=16_384) as writer:
         for key, ids in documents.items():
-            writer.write_tokens(ids, key)
+            writer.write_tokens(ids, key=key)
     for path in folder.glob("*.tar"):
         data = path.read_bytes()
         for place in places:

@@ -128,7 +128,7 @@ def test_verify_lists_every_damaged_shard_and_exits_non_zero(tmp_path):
 
 def test_verify_reads_the_bucket_and_not_the_cache(bucket, s3_proxy):
     with ts.ShardWriter(f"{bucket}/set") as writer:
-        writer.write_tokens([1, 2], "a")
+        writer.write_tokens([1, 2], key="a")
     url = f"{bucket}/set/shard-00000.tar.zst"
     s3_proxy.fail_next("corrupt", when=lambda r: r.method == "GET" and r.path.endswith(".zst"))
     assert ts.verify(f"{bucket}/set").ok and s3_proxy.injected["corrupt"] == 1
@@ -192,7 +192,7 @@ def test_documents_survive_a_trip_through_packed_rows(tmp_path, monkeypatch):
     documents = make_documents(1300, longest=8)
     with ts.ShardWriter(tmp_path / "in", eos_id=70_000, bos_id=0, tokenizer="x") as writer:
         for key, ids in documents.items():
-            writer.write_tokens(ids, key)
+            writer.write_tokens(ids, key=key)
             if key == "doc1279":
                 writer.next_shard()
     ts.convert(tmp_path / "in", tmp_path / "rows", layout="packed_json", seq_len=9)
@@ -241,7 +241,7 @@ def test_loose_token_files_are_gathered_and_their_batches_unfolded(tmp_path, cap
 def test_convert_applies_where_and_keeps_or_refuses_masks(tmp_path):
     with ts.ShardWriter(tmp_path / "in") as writer:
         for n in range(3):
-            writer.write_tokens([1, 2, 3], f"k{n}", loss_mask=[0, 0, 1], meta={"n": n})
+            writer.write_tokens([1, 2, 3], key=f"k{n}", loss_mask=[0, 0, 1], meta={"n": n})
     ts.convert(ts.Source(tmp_path / "in", where={"n": 1}), tmp_path / "one", layout="tokens")
     (sample,) = ts.SampleDataset(tmp_path / "one")
     assert (sample["meta"], sample["npz"]["loss_mask"].tolist()) == ({"n": 1}, [0, 0, 1])
