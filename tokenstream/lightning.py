@@ -1,5 +1,6 @@
 """Lightning: a data module that resumes exactly, and a callback that logs the loader's stats."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ require("lightning", "lightning")
 from lightning import pytorch as pl  # noqa: E402
 
 __all__ = ["StatsLogger", "StreamDataModule"]
+
+# The length is exact on any workers, and threads usually beat them.
+_MISLEADING_ADVICE = ("Your `IterableDataset` has `__len__`", "The '.*' does not have many workers")
 
 _EvalData = Dataset[Any] | Sequence[Dataset[Any]] | Mapping[str, Dataset[Any]] | None
 
@@ -91,6 +95,8 @@ class StreamDataModule(pl.LightningDataModule):
             self._tracker.load_stream_state(state_dict)
 
     def _join_trainer(self) -> None:
+        for advice in _MISLEADING_ADVICE:
+            warnings.filterwarnings("ignore", message=advice)
         if self.trainer is not None and self._train is not None:
             self._take_ranks(self._train._data)
             callbacks = self.trainer.callbacks  # type: ignore[attr-defined]

@@ -53,7 +53,9 @@ def test_a_workers_error_keeps_its_type_and_the_position_stays_before_it(corpus)
 @pytest.mark.parametrize("packing", ["concat", "best_fit"])
 def test_a_skipped_block_becomes_padding_and_all_else_stays_in_place(corpus, packing, caplog):
     def read(**options):
-        loader = ts.DataLoader(ts.PackedDataset(corpus, 32, 4, packing=packing, **options))
+        loader = ts.DataLoader(
+            ts.PackedDataset(corpus, seq_len=32, batch_size=4, packing=packing, **options)
+        )
         return loader, np.concatenate([batch["labels"] for batch in loader])
 
     _, clean = read()

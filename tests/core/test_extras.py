@@ -31,7 +31,9 @@ def test_each_teacher_feature_arrives_beside_its_token(tmp_path, tiny_windows, m
             writer.write_tokens(ids, key=key, extras=extras)
     if mode not in ("plain", "fast"):
         mode.unlink()  # The data set holds its own copy.
-    data = ts.PackedDataset(tmp_path / "data", 32, 5, packing=packing, extras=["features", "rank"])
+    data = ts.PackedDataset(
+        tmp_path / "data", seq_len=32, batch_size=5, packing=packing, extras=["features", "rank"]
+    )
     found = 0
     for batch in ts.DataLoader(data, num_workers=int(packing == "concat")):
         ids, features = batch["input_ids"], batch.extras["features"]

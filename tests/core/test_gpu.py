@@ -14,7 +14,7 @@ def data(tmp_path):
     with ts.ShardWriter(tmp_path) as writer:
         for length in range(1, 100):
             writer.write_tokens(range(length), extras={"x": torch.ones(length, 2).bfloat16()})
-    return ts.PackedDataset(tmp_path, 128, 4, packing="best_fit", extras=["x"])
+    return ts.PackedDataset(tmp_path, seq_len=128, batch_size=4, packing="best_fit", extras=["x"])
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -54,7 +54,7 @@ def assert_flat(action, times):
 
 @pytest.mark.parametrize("persistent", [False, True])
 def test_twenty_epochs_with_two_workers_stay_flat(url, persistent):
-    data = ts.PackedDataset(url, 4096, 32)
+    data = ts.PackedDataset(url, seq_len=4096, batch_size=32)
     loader = ts.DataLoader(data, num_workers=2, persistent_workers=persistent)
     assert_flat(lambda: sum(1 for _ in loader), times=20)
     assert loader.epoch == 25
@@ -62,7 +62,7 @@ def test_twenty_epochs_with_two_workers_stay_flat(url, persistent):
 
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "persistent_workers": True}], ids=str)
 def test_two_hundred_early_breaks_stay_flat(url, workers):
-    loader = ts.DataLoader(ts.PackedDataset(url, 4096, 1, lanes=2), **workers)
+    loader = ts.DataLoader(ts.PackedDataset(url, seq_len=4096, batch_size=1, lanes=2), **workers)
     assert_flat(lambda: next(iter(loader)), times=200)
     assert loader.rows == 250
 
@@ -74,7 +74,7 @@ def test_a_break_and_the_last_batch_each_end_the_threads(url):
                 thread.join(timeout=10)
         return [thread for thread in threading.enumerate() if thread.name == "tokenstream-fill"]
 
-    loader = ts.DataLoader(ts.PackedDataset(url, 4096, 64))
+    loader = ts.DataLoader(ts.PackedDataset(url, seq_len=4096, batch_size=64))
     for _ in loader:
         break
     assert not readers()
@@ -86,7 +86,7 @@ def test_a_break_and_the_last_batch_each_end_the_threads(url):
 
 ENDLESS = """
 import json, multiprocessing, sys, tokenstream as ts
-loader = ts.DataLoader(ts.PackedDataset(sys.argv[1], 4096, 8), num_workers=int(sys.argv[2]))
+loader = ts.DataLoader(ts.PackedDataset(sys.argv[1], seq_len=4096), num_workers=int(sys.argv[2]))
 for step, batch in enumerate(batch for _ in range(100_000) for batch in loader):
     if step == 3:
         print(json.dumps([child.pid for child in multiprocessing.active_children()]), flush=True)
@@ -106,7 +106,7 @@ def test_a_stopped_run_leaves_no_process_and_blocks_no_other(url, workers, stop)
     )
     try:
         children = json.loads(run.stdout.readline())
-        beside = stream([next(iter(ts.PackedDataset(url, 64)))])
+        beside = stream([next(iter(ts.PackedDataset(url, seq_len=64)))])
         os.killpg(run.pid, stop)  # as a terminal sends Ctrl-C
         assert run.wait(timeout=60) == -stop and len(children) == workers
     finally:
@@ -125,4 +125,4 @@ def test_a_stopped_run_leaves_no_process_and_blocks_no_other(url, workers, stop)
         if survivors():
             time.sleep(0.1)
     assert not survivors()
-    assert stream([next(iter(ts.PackedDataset(url, 64)))]) == beside
+    assert stream([next(iter(ts.PackedDataset(url, seq_len=64)))]) == beside

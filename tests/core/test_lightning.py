@@ -26,7 +26,7 @@ def url(tmp_path_factory):
 
 def fit(url, *, ckpt=None, batch_size=8, one_cycle=False, validate=True, callbacks=(), **options):
     train = ts.PackedDataset(url, seq_len=16, batch_size=batch_size)
-    val = ts.PackedDataset(url, 16, 16, packing="best_fit") if validate else None
+    val = ts.PackedDataset(url, seq_len=16, batch_size=16, packing="best_fit") if validate else None
     model = Recorder(one_cycle)
     saving = any(isinstance(callback, Checkpoint) for callback in callbacks)
     trainer = L.Trainer(**QUIET, callbacks=list(callbacks), enable_checkpointing=saving, **options)
@@ -135,16 +135,16 @@ def test_validation_restarts_in_the_same_order_and_sees_each_sample_once(url):
 
 def test_a_bare_loader_gets_a_new_order_each_epoch_and_a_whole_validation(url):
     model = Recorder()
-    val = ts.DataLoader(ts.PackedDataset(url, 16, 4, packing="best_fit"))
+    val = ts.DataLoader(ts.PackedDataset(url, seq_len=16, batch_size=4, packing="best_fit"))
     trainer = L.Trainer(**QUIET, max_epochs=3, enable_checkpointing=False)
-    trainer.fit(model, ts.DataLoader(ts.PackedDataset(url, 16, 8)), val)
+    trainer.fit(model, ts.DataLoader(ts.PackedDataset(url, seq_len=16, batch_size=8)), val)
     assert model.steps == fit(url, max_epochs=3).steps
     assert len({str(rows) for _, rows in model.steps}) == len(model.steps)
     assert [sorted(keys) for _, keys in model.validations[1:]] == [sorted(DOCUMENTS)] * 3
 
 
 def test_prediction_works_from_the_data_module_and_from_a_bare_loader(url):
-    data = ts.PackedDataset(url, 16, 4, packing="best_fit")
+    data = ts.PackedDataset(url, seq_len=16, batch_size=4, packing="best_fit")
     trainer = L.Trainer(**QUIET)
     for given in (
         {"datamodule": StreamDataModule(predict=data)},
@@ -166,7 +166,9 @@ def test_ranks_come_from_the_strategy(url):
     model, options = Recorder(), {"max_epochs": 1, "enable_checkpointing": False}
     try:
         trainer = L.Trainer(**QUIET, **options, devices=1, strategy=SecondOfThreeReplicas())
-        trainer.fit(model, datamodule=StreamDataModule(ts.PackedDataset(url, 16, 2)))
+        trainer.fit(
+            model, datamodule=StreamDataModule(ts.PackedDataset(url, seq_len=16, batch_size=2))
+        )
     finally:
         torch.distributed.destroy_process_group()
     assert rows_by_epoch(model.steps) == rows_by_epoch(fit(url, max_epochs=1).steps)[1::3]
@@ -184,7 +186,9 @@ def test_refresh_takes_in_new_shards_between_epochs(tmp_path):
 
     (tmp_path / "growing").mkdir()
     add_shard("a")
-    data = StreamDataModule(ts.PackedDataset(tmp_path / "growing", 16, 8), refresh=True)
+    data = StreamDataModule(
+        ts.PackedDataset(tmp_path / "growing", seq_len=16, batch_size=8), refresh=True
+    )
     options = {
         "max_epochs": 2,
         "reload_dataloaders_every_n_epochs": 1,
@@ -200,7 +204,9 @@ def test_refresh_takes_in_new_shards_between_epochs(tmp_path):
 def test_the_stats_callback_logs_the_loaders_totals(url, tmp_path):
     options = QUIET | {"logger": CSVLogger(tmp_path), "log_every_n_steps": 1, "max_epochs": 1}
     trainer = L.Trainer(**options, callbacks=[StatsLogger()], enable_checkpointing=False)
-    trainer.fit(Recorder(), datamodule=StreamDataModule(ts.PackedDataset(url, 16, 8)))
+    trainer.fit(
+        Recorder(), datamodule=StreamDataModule(ts.PackedDataset(url, seq_len=16, batch_size=8))
+    )
     assert trainer.logged_metrics["data/tokens"] == sum(map(len, DOCUMENTS.values()))
     header = next(tmp_path.rglob("metrics.csv")).read_text().splitlines()[0]
     for name in ("bytes_fetched", "requests", "retries", "cache_hits", "padding", "wait_seconds"):

@@ -1,6 +1,7 @@
 import copy
 import pickle
 from collections import defaultdict
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -114,7 +115,7 @@ def test_every_token_arrives_once_and_in_order(tmp_path, monkeypatch, seed):
         for key in order:
             pairs = expected[key]
             cuts = sorted({0, *range(-position % seq_len, len(pairs), seq_len), len(pairs)})
-            assert pieces[key] == [piece(pairs[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)]
+            assert pieces[key] == [piece(pairs[a:b]) for a, b in pairwise(cuts)]
             position += len(pairs)
     else:
         arrange = sorted if options["shuffle"] else list
@@ -173,7 +174,9 @@ def padding_share(folder, lengths):
         ids = np.full(lengths.max(), 300, np.uint16)
         for length in lengths.tolist():
             writer.write_tokens(ids[:length])
-    loader = ts.DataLoader(ts.PackedDataset(folder, 2048, 64, packing="best_fit"))
+    loader = ts.DataLoader(
+        ts.PackedDataset(folder, seq_len=2048, batch_size=64, packing="best_fit")
+    )
     real = sum(int(batch["input_ids"].count_nonzero()) for batch in loader)
     assert real == lengths.sum()
     return 1 - real / (len(loader) * 64 * 2048)
@@ -209,7 +212,9 @@ def test_documents_in_a_best_fit_row_do_not_drift_through_the_epoch(tmp_path):
     lengths = np.random.default_rng(0).lognormal(np.log(30), 1, 20_000).astype(int) + 1
     write(tmp_path, {f"d{n}": np.ones(length, np.uint8) for n, length in enumerate(lengths)})
     for lanes in (1, 16):
-        data = ts.PackedDataset(tmp_path, 256, 16, packing="best_fit", lanes=lanes)
+        data = ts.PackedDataset(
+            tmp_path, seq_len=256, batch_size=16, packing="best_fit", lanes=lanes
+        )
         counts = np.array([len(keys) for batch in data for keys in batch.sample_keys if keys])
         quarters = [part.mean() for part in np.array_split(counts, 4)]
         assert max(quarters) / min(quarters) < 1.15

@@ -70,7 +70,7 @@ def test_the_state_is_small_plain_and_the_same_on_every_rank(corpus):
 
 def test_read_ahead_is_not_counted_and_a_break_continues(corpus):
     expected = stream(make(corpus, {"seq_len": 32}))
-    data = ts.PackedDataset(corpus, 32, 24)
+    data = ts.PackedDataset(corpus, seq_len=32, batch_size=24)
     for options in ({}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}):
         loader, rows = ts.DataLoader(data, **options), []
         for _ in range(3):
@@ -82,7 +82,10 @@ def test_read_ahead_is_not_counted_and_a_break_continues(corpus):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_seek_skips_rows_also_from_inside_the_loop(corpus, workers):
     expected = stream(make(corpus, {"seq_len": 32}))
-    loader, rows = ts.DataLoader(ts.PackedDataset(corpus, 32, 10), num_workers=workers), []
+    loader, rows = (
+        ts.DataLoader(ts.PackedDataset(corpus, seq_len=32, batch_size=10), num_workers=workers),
+        [],
+    )
     loader.seek(3)
     for batch in loader:
         rows += stream([batch])

@@ -59,7 +59,9 @@ def test_set_epoch_reaches_the_persistent_workers_of_torchs_own_loader(corpus, c
 def test_workers_counts_reach_stats(corpus):
     totals = []
     for workers in (0, 2):
-        loader = ts.DataLoader(ts.PackedDataset(corpus, 32, 16), num_workers=workers)
+        loader = ts.DataLoader(
+            ts.PackedDataset(corpus, seq_len=32, batch_size=16), num_workers=workers
+        )
         list(loader)
         totals.append(loader.stats())
     for name in ("tokens", "padding", "batches"):
@@ -82,7 +84,10 @@ def test_one_shard_feeds_four_ranks_of_four_workers(tmp_path):
 
 def test_ranks_with_nothing_left_get_filler_without_loss(tmp_path):
     write(tmp_path, {"only": [5, 6, 7]})
-    batches = [list(ts.PackedDataset(tmp_path, 8, 2, rank=r, world_size=3)) for r in range(3)]
+    batches = [
+        list(ts.PackedDataset(tmp_path, seq_len=8, batch_size=2, rank=r, world_size=3))
+        for r in range(3)
+    ]
     assert [[batch.num_targets for batch in own] for own in batches] == [[2], [0], [0]]
     assert (batches[2][0].sources, batches[2][0].sample_keys) == ([None, None], [[], []])
 
@@ -101,9 +106,13 @@ def test_the_rank_is_looked_up_at_each_use_and_never_guessed(corpus, monkeypatch
 
 def test_a_world_size_that_suits_the_lanes_badly_draws_a_warning_with_better_lanes(corpus):
     with pytest.warns(UserWarning, match="7 ranks fetch.*lanes=21"):
-        next(iter(ts.DataLoader(ts.PackedDataset(corpus, 32, rank=0, world_size=7))))
+        next(iter(ts.DataLoader(ts.PackedDataset(corpus, seq_len=32, rank=0, world_size=7))))
     with warnings.catch_warnings(action="error"):
-        next(iter(ts.DataLoader(ts.PackedDataset(corpus, 32, rank=0, world_size=7, lanes=21))))
+        next(
+            iter(
+                ts.DataLoader(ts.PackedDataset(corpus, seq_len=32, rank=0, world_size=7, lanes=21))
+            )
+        )
 
 
 @pytest.fixture(scope="module")
@@ -126,14 +135,18 @@ def test_ranks_together_fetch_little_more_than_the_data(large_corpus, tiny_windo
     size = sum(path.stat().st_size for path in large_corpus.glob("shard-*"))
     fetched = 0
     for rank in range(4):
-        data = ts.PackedDataset(large_corpus, 64, 32, packing=packing, rank=rank, world_size=4)
+        data = ts.PackedDataset(
+            large_corpus, seq_len=64, batch_size=32, packing=packing, rank=rank, world_size=4
+        )
         fetched += shard_bytes_fetched(ts.DataLoader(data))
     assert size <= fetched <= 1.2 * size
 
 
 @pytest.mark.parametrize("packing", ["concat", "best_fit"])
 def test_resuming_late_fetches_about_as_much_as_starting(large_corpus, tiny_windows, packing):
-    loader = ts.DataLoader(ts.PackedDataset(large_corpus, 64, 16, packing=packing))
+    loader = ts.DataLoader(
+        ts.PackedDataset(large_corpus, seq_len=64, batch_size=16, packing=packing)
+    )
     starting = shard_bytes_fetched(loader, batches=1)
     loader.seek(int(0.9 * len(loader)) * 16)
     assert 0 < shard_bytes_fetched(loader, batches=1) <= 2 * starting

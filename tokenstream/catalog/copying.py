@@ -43,7 +43,7 @@ class Copier:
         self._arrays = take(documents.arrays, moves.document)
         if role != "tokens":
             self._arrays, moves = self._beside_tokens(self._arrays, moves)
-        self._moves, table = moves, run.table
+        table = run.table
 
         # A value that is stored as the tape holds it is copied as bytes, without NumPy.
         alike = (out.dtype, np.dtype(bool)) if role == "mask" else (out.dtype,)
@@ -54,7 +54,8 @@ class Copier:
         source, target = self._arrays.offset + moves.start * width, moves.target * width
         size = (moves.stop - moves.start) * width
         self._direct = [c[direct].tolist() for c in (source, source + size, target, target + size)]
-        self._others: list[int] = np.flatnonzero(~direct).tolist()
+        others = np.flatnonzero(~direct)
+        self._others: list[list[int]] = np.stack([others, *(c[others] for c in moves)], 1).tolist()
         blocks = np.arange(len(table.block_size) + 1)
         self._first_direct: list[int] = np.searchsorted(block[direct], blocks).tolist()
         self._first_other: list[int] = np.searchsorted(block[~direct], blocks).tolist()
@@ -65,8 +66,7 @@ class Copier:
         for start, stop, target_start, target_stop in zip(*columns, strict=True):
             out[target_start:target_stop] = data[start:stop]
         first, last = self._first_other[block : block + 2]
-        for row in self._others[first:last]:
-            document, start, stop, target = (int(column[row]) for column in self._moves)
+        for row, document, start, stop, target in self._others[first:last]:
             values = self._shaped(self._load(row, data), document)
             self._out[target : target + stop - start] = values[start:stop]
 
@@ -74,9 +74,8 @@ class Copier:
         table, arrays = self._run.table, self._arrays
         kind, member = table.kinds[arrays.kind[row]], int(arrays.member[row])
         if kind.storage == "raw":
-            return np.ndarray(
-                shape_of(table, arrays, row), kind.numpy_dtype, data, arrays.offset[row]
-            )
+            shape = shape_of(table, arrays, row)
+            return np.ndarray(shape, kind.numpy_dtype, data, arrays.offset[row])
         if self._decoded[0] != member:
             self._decoded = member, load_member_field(self._run, self._field, member, data)
         return self._decoded[1]

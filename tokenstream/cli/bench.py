@@ -29,7 +29,8 @@ def bench(
     policies: dict[str, Any] = {"packing": packing, "overlong": overlong}
     source = Source(url, field=field, storage_options=storage_options(options))
     loader = DataLoader(
-        PackedDataset(source, seq_len, batch_size, **policies), num_workers=num_workers
+        PackedDataset(source, seq_len=seq_len, batch_size=batch_size, **policies),
+        num_workers=num_workers,
     )
     first, shown = None, 0.0
     with progress_bar("Reading", 1.0, show=not quiet) as advance:

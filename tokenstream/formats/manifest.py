@@ -89,7 +89,9 @@ def digest(value: Any) -> str:
 
 def content_digest(shards: Iterable[ShardEntry]) -> str:
     """Names a data set by its shards' bytes, wherever they are and whatever they are called."""
-    return checksum(" ".join("".join(shard["runs"]["checksum"]) for shard in shards).encode())
+    # A tar and its gzip have the same runs, but the plan orders a stream's runs differently.
+    texts = ("s" * (s["container"] == "stream") + "".join(s["runs"]["checksum"]) for s in shards)
+    return checksum(" ".join(texts).encode())
 
 
 def index_name(shard: ShardEntry) -> str:

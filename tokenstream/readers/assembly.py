@@ -110,4 +110,4 @@ def _unlearned(spans: Sequence[Span]) -> NDArray[np.bool_]:
         np.ones_like(tape.tokens[start:stop], bool) if tape.mask is None else tape.mask[start:stop]
         for tape, start, stop in spans
     ]
-    return np.logical_not(np.concatenate(masks))
+    return np.asarray(np.concatenate(masks) == 0)

@@ -46,7 +46,7 @@ class PackedBatch(MutableMapping[str, Any]):
 
     Attributes:
         num_targets: How many labels carry loss. It is 0 in a batch of filler, where a mean is NaN.
-        extras: The arrays named by `extras=`, as `[batch_size, seq_len, ...]`; 0 where no token was.
+        extras: The arrays named by `extras=`, as `[batch_size, seq_len, ...]`; 0 on padding.
     """
 
     _items: dict[str, Any]

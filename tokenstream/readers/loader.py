@@ -107,7 +107,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._place(Position(epoch, int(rows)) if rows < total else Position(epoch + 1, 0))
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data, the same on every rank, that loads under any ranks, workers and batch size."""
+        """Plain data, equal on every rank. It loads under any ranks, workers and batch size."""
         return self._data._state(self._position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -61,9 +61,9 @@ class PackedDataset(PlannedDataset[PackedBatch]):
     def __init__(
         self,
         source: Location | Source | Mix,
+        *,
         seq_len: int,
         batch_size: int = 1,
-        *,
         packing: Literal["auto", "concat", "best_fit", "prepacked"] = "auto",
         eos_id: SpecialId = "auto",
         bos_id: SpecialId = "auto",

@@ -71,8 +71,8 @@ class ShardWriter:
     def write_tokens(
         self,
         ids: Any,
-        key: str | None = None,
         *,
+        key: str | None = None,
         loss_mask: Any = None,
         meta: Mapping[str, Any] | None = None,
         extras: Mapping[str, Any] | None = None,
