@@ -37,8 +37,9 @@ class Tape(NamedTuple):
     mask: NDArray[np.uint8] | None
     extras: dict[str, NDArray[Any]]
     # Segments: the pieces of documents and of padding, cut wherever a row begins.
-    starts: memoryview
     lengths: memoryview
+    first_segment: memoryview  # of each row or part of one, and then the number of segments
+    lead: int  # tokens of its first row that lie on the tape before
     origin: Origin
     has_padding: bool
 
@@ -223,11 +224,13 @@ def _finish(
     tables: Sequence[RunTable],
 ) -> Tape:
     seq_len = source.reading.seq_len
-    rows = np.arange(-window.start % seq_len, len(tokens), seq_len)
+    lead = window.start % seq_len
+    rows = row_starts = np.maximum(0, np.arange(-lead, len(tokens), seq_len))
     after = np.searchsorted(starts, rows, "right")
     inside = starts[after - 1] != rows
     rows, after = rows[inside], after[inside]
     cuts, codes = np.insert(starts, after, rows), np.insert(codes, after, codes[after - 1])
     lengths = np.diff(cuts, append=len(tokens))
     origin = Origin(name, tables, codes)
-    return Tape(tokens, mask, extras, cuts.data, lengths.data, origin, bool((codes < 0).any()))
+    first = np.append(np.searchsorted(cuts, row_starts), len(cuts))
+    return Tape(tokens, mask, extras, lengths.data, first.data, lead, origin, bool(codes.min() < 0))

@@ -1,6 +1,5 @@
 """The hot path: from rows of tapes to a batch of tensors."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,20 +21,42 @@ class Assembler:
 
     def batch(self, rows: Sequence[Sequence[Span]]) -> PackedBatch:
         spans = [span for row in rows for span in row]
-        lengths, codes, trace = _segments(rows)
+        tokens, segment_lengths = [], []
+        traced: list[tuple[int, Origin, int, int]] = []
+        masked = has_padding = False
+        seq_len, filled = self._shape[1], 0
+        for (
+            ids,
+            mask,
+            _,
+            all_lengths,
+            first_segment,
+            lead,
+            origin,
+            padded_tape,
+        ), start, stop in spans:
+            row = (start + lead) // seq_len
+            first, last = first_segment[row], first_segment[row + 1]
+            tokens.append(ids[start:stop])
+            segment_lengths.append(all_lengths[first:last])
+            traced.append((filled // seq_len, origin, first, last))
+            filled += stop - start
+            masked, has_padding = masked or mask is not None, has_padding or padded_tape
+        lengths = _joined(segment_lengths)
         edges = np.zeros(len(lengths) + 1, np.int64)
         np.add.accumulate(lengths, out=edges[1:])
         positions = edges[:-1].repeat(lengths)
         np.subtract(self._offsets, positions, out=positions)
 
         # Widening twice is quicker than a copy, which is very slow at this size on some CPUs.
-        stored = np.concatenate([tape.tokens[start:stop] for tape, start, stop in spans])
+        stored = np.concatenate(tokens)
         ids, labels = stored.astype(np.int64), stored.astype(np.int64)
-        if masked := any(tape.mask is not None for tape, _, _ in spans):
+        if masked:
             np.putmask(labels, _unlearned(spans), IGNORED)
         labels[edges[:-1]] = IGNORED
         padding = padded = 0
-        if codes is not None:
+        if has_padding:
+            codes = _joined([origin.codes[first:last] for _, origin, first, last in traced])
             padding, padded = self._pad(ids, labels, edges, codes)
         self._counters.add("tokens", self._size - padding)
         if masked or ids.ndim > 1:
@@ -56,7 +77,7 @@ class Assembler:
             "use_cache": False,
         }
         extras = {name: self._extra(spans, name) for name in spans[0][0].extras}
-        return PackedBatch(items, num_targets, extras, trace)
+        return PackedBatch(items, num_targets, extras, Trace(traced))
 
     def _pad(
         self, ids: NDArray[Any], labels: NDArray[Any], edges: NDArray[Any], codes: NDArray[Any]
@@ -83,22 +104,6 @@ class Assembler:
     def _extra(self, spans: Sequence[Span], name: str) -> torch.Tensor:
         values = np.concatenate([tape.extras[name][start:stop] for tape, start, stop in spans])
         return to_tensor(values.reshape(*self._shape, *values.shape[1:]))
-
-
-def _segments(rows: Sequence[Sequence[Span]]) -> tuple[NDArray[Any], NDArray[Any] | None, Trace]:
-    """Each segment's length; each one's code, if any may be padding; and where they came from."""
-    lengths, has_padding = [], False
-    traced: list[tuple[int, Origin, int, int]] = []
-    for number, row in enumerate(rows):
-        for tape, start, stop in row:
-            first, last = bisect_left(tape.starts, start), bisect_left(tape.starts, stop)
-            lengths.append(tape.lengths[first:last])
-            traced.append((number, tape.origin, first, last))
-            has_padding |= tape.has_padding
-    codes = None
-    if has_padding:
-        codes = _joined([origin.codes[first:last] for _, origin, first, last in traced])
-    return _joined(lengths), codes, Trace(traced)
 
 
 def _joined(parts: list[memoryview]) -> NDArray[np.int64]:

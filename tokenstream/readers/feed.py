@@ -55,7 +55,7 @@ class Feed:
             lru_cache(maxsize=4)(partial(source.plan, lanes, epoch.number, number))
             for number, source in enumerate(sources)
         ]
-        self._dealer = Dealer(picker)
+        self._deal = Dealer(picker).deal
         self._cursors: dict[tuple[int, int], _Cursor] = {}
         # Lanes that meet inside one window share it.
         self._loads: WeakValueDictionary[tuple[int, ...], Future[Tape]] = WeakValueDictionary()
@@ -74,7 +74,7 @@ class Feed:
         """One span, or more where the row crosses into the next window. Rows must rise."""
         if row >= self._epoch.rows:
             return self._filler
-        source, lane, draw = self._dealer.deal(self._epoch.first_row + row)
+        source, lane, draw = self._deal(self._epoch.first_row + row)
         cursor = self._cursors.get((source, lane)) or self._open(source, lane, draw)
         start = draw * self._seq_len
         stop = start + self._seq_len

@@ -21,12 +21,15 @@ _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 
 _next_sweep: dict[str, float] = {}
 
+_WRITEBACK_STEP = 8 << 20
+
 
 class LocalFile(PendingFile):
     """Written under a hidden name beside its target, then renamed. Locked while in the making."""
 
     def __init__(self, path: str, *, exclusive: bool = False) -> None:
         self._path, self._exclusive, self._committed = path, exclusive, False
+        self._size = self._sent = 0
         folder, name = os.path.split(path)
         try:
             os.makedirs(folder, exist_ok=True)
@@ -45,10 +48,18 @@ class LocalFile(PendingFile):
 
     def write(self, data: bytes | bytearray | memoryview) -> int:
         try:
-            return _write_all(self._file, data)
+            written = _write_all(self._file, data)
         except OSError as error:
             self.discard()
             raise failure("write", self._path, error) from None
+        self._size += written
+        if self._size - self._sent >= _WRITEBACK_STEP and hasattr(os, "posix_fadvise"):
+            # This starts the disk on the new bytes, so that `commit` has little to wait for.
+            with suppress(OSError):
+                new = self._sent, self._size - self._sent
+                os.posix_fadvise(self._file.fileno(), *new, os.POSIX_FADV_DONTNEED)
+            self._sent = self._size
+        return written
 
     def commit(self) -> None:
         if self._committed:

@@ -94,11 +94,12 @@ class ShardSeries:
             )
 
     def add(self, sample: EncodedSample) -> None:
-        self.check_key(sample.info.key)
-        self._last_key = sample.info.key
-        self._chunks.append(sample.data)
-        self._samples.append((self._size, sample.info))
-        self._size += len(sample.data)
+        data, info = sample
+        self.check_key(info.key)
+        self._last_key = info.key
+        self._chunks.append(data)
+        self._samples.append((self._size, info))
+        self._size += len(data)
         if self._size >= self._block_size:
             self._end_block()
             self._store_blocks(keep=2 * self._threads)
