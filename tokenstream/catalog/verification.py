@@ -1,13 +1,16 @@
 """Reading every byte of a source from where it is stored, to find each damaged shard."""
 
+import logging
+import time
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from tokenstream.catalog import machine
 from tokenstream.catalog.listing import Shard, list_source, stored_size, unlisted_files
 from tokenstream.catalog.opening import cached_shard, local_workers
 from tokenstream.catalog.runs import RunReader
@@ -16,11 +19,15 @@ from tokenstream.catalog.source import Location, Source, as_source
 from tokenstream.errors import DamagedError, DataError, NotFoundError, VersionError
 from tokenstream.fanout import check_options, fan_out
 from tokenstream.formats import compression
-from tokenstream.formats.manifest import ShardEntry
+from tokenstream.formats.manifest import ShardEntry, digest
 from tokenstream.storage import FileInfo, Storage, urls
 from tokenstream.terminal import progress_bar
+from tokenstream.threads import map_ahead
 
 _REMOTE_TRIES = 3  # A transfer may be at fault, and not the shard.
+_JOURNAL_SECONDS = 24 * 3600
+
+_log = logging.getLogger("tokenstream")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +52,33 @@ class _Verdict(NamedTuple):
     damage: str | None = None
 
 
+class _Journal:
+    """The shards that an unfinished check found whole, kept in this machine's cache."""
+
+    def __init__(self, storage: Storage, items: list[Shard | FileInfo]) -> None:
+        files = list(map_ahead(storage.stat, [item.url for item in items], threads=8))
+        indexes = [item.entry["index"] for item in items if isinstance(item, Shard)]
+        self._path = machine.path(f"checks/{digest([files, indexes])}")
+
+    def earlier(self) -> dict[int, int]:
+        with suppress(OSError, ValueError):
+            if time.time() - self._path.stat().st_mtime < _JOURNAL_SECONDS:
+                lines = self._path.read_text().split("\n")[:-1]  # The last may be cut.
+                return {int(number): int(samples) for number, samples in map(str.split, lines)}
+        self.finish()
+        return {}
+
+    def record(self, number: int, samples: int) -> None:
+        with suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("a") as file:
+                file.write(f"{number} {samples}\n")
+
+    def finish(self) -> None:
+        with suppress(OSError):
+            self._path.unlink()
+
+
 def verify(
     source: Location | Source,
     *,
@@ -54,9 +88,10 @@ def verify(
     progress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> VerifyReport:
-    """Read all the shards of `source`, and their indexes, past the cache. Nothing is written.
+    """Read all the shards of `source`, and their indexes, past the cache.
 
     A damaged shard is reported, not raised. A damaged manifest, or storage that fails, raises.
+    An interrupted check is continued if it is run again within a day, on unchanged files.
     """
     check_options(workers, executor, cluster)
     spec = as_source(source, storage_options)
@@ -66,15 +101,23 @@ def verify(
     items = list({item.url: item for item in [*listed, *unlisted]}.values())
     if executor is None and cluster is None:
         workers = local_workers(items, workers)
-    task, size = partial(_verify, storage), sum(map(stored_size, items))
-    verdicts: dict[int, _Verdict] = {}
+    size = sum(map(stored_size, items))
+    journal = _Journal(storage, items)
+    verdicts = {number: _Verdict(samples) for number, samples in journal.earlier().items()}
+    left = [number for number in range(len(items)) if number not in verdicts]
+    if verdicts:
+        _log.warning("Continuing an interrupted check, which found %d shards whole", len(verdicts))
+    task, tasks = partial(_verify, storage), [items[number] for number in left]
     with (
-        progress_bar("Verifying", size, show=progress) as advance,
-        closing(fan_out(task, items, workers=workers, executor=executor, cluster=cluster)) as done,
+        progress_bar("Verifying", sum(map(stored_size, tasks)), show=progress) as advance,
+        closing(fan_out(task, tasks, workers=workers, executor=executor, cluster=cluster)) as done,
     ):
-        for number, verdict in done:
-            verdicts[number] = verdict
-            advance(stored_size(items[number]))
+        for at, verdict in done:
+            verdicts[left[at]] = verdict
+            if not verdict.damage:
+                journal.record(left[at], verdict.samples)
+            advance(stored_size(tasks[at]))
+    journal.finish()
     judged = [(item, verdicts[number]) for number, item in enumerate(items)]
     return VerifyReport(
         shards=len(items),

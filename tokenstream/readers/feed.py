@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from tokenstream.catalog.runs import SKIPPABLE, RunReader
+from tokenstream.catalog.runs import SKIPPABLE, FetchedRun, RunReader
 from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.catalog.tapes import DAMAGED, Tape, blank_tape, fill_tape
 from tokenstream.catalog.tokens import TokenSource
@@ -22,6 +22,7 @@ Span = tuple[Tape, int, int]
 
 _REMOTE_WINDOWS = 6  # in the making at once; they mostly wait for the network
 _REMOTE_REQUESTS = 16
+_RUNS_KEPT = 6
 _WINDOWS_AHEAD = 4  # shared among the lanes, beyond the one that each loads when half way through
 
 
@@ -50,7 +51,14 @@ class Feed:
             threads or (_REMOTE_WINDOWS if remote else min(usable_cores(), 4)), "fill"
         )
         self._fetchers = ThreadPool(_REMOTE_REQUESTS, "fetch") if remote else None
-        self._readers = [RunReader(source.storage) for source in sources]
+        readers = [RunReader(source.storage) for source in sources]
+
+        # Neighbouring lanes share a run, and so do the windows of a small source.
+        @lru_cache(maxsize=_RUNS_KEPT)
+        def fetch(source: int, run: int) -> FetchedRun:
+            return readers[source].fetch(sources[source].catalog.run(run), salvage=policy.skips)
+
+        self._fetch = fetch
         self._passes = [
             lru_cache(maxsize=4)(partial(source.plan, lanes, epoch.number, number))
             for number, source in enumerate(sources)
@@ -89,6 +97,7 @@ class Feed:
         if self._fetchers:
             self._fetchers.close()
         self._cursors.clear()
+        self._fetch.cache_clear()
 
     def _open(self, source: int, lane: int, draw: int) -> "_Cursor":
         draws = range(
@@ -108,8 +117,7 @@ class Feed:
 
     def _fill(self, number: int, plan: Pass, window: Window) -> Tape:
         source = self._sources[number]
-        fetch = partial(self._readers[number].fetch, salvage=self._policy.skips)
-        wanted = [source.catalog.run(part.run) for part in window.parts]
+        fetch, wanted = partial(self._fetch, number), [part.run for part in window.parts]
         try:
             if self._fetchers:
                 runs = [job.result() for job in [self._fetchers.submit(fetch, r) for r in wanted]]
