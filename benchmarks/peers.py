@@ -56,6 +56,7 @@ class Bench:
         self.contenders = {key: CONTENDERS[key] for key in options.only}
         setups = [setup for c in self.contenders.values() for setup in c.setups]
         self.formats = list(dict.fromkeys(format for _, format in setups))
+        self.failures: list[list] = []
 
     def write(
         self, format: str, name: str, seconds: float | None = None, keep: bool = True
@@ -75,7 +76,7 @@ class Bench:
             name=loader,
             url=url,
             workers=workers,
-            timeout_seconds=60 + self.options.seconds,
+            timeout_seconds=30 + self.options.seconds,
             **more,
         )
 
@@ -123,26 +124,28 @@ class Bench:
         }
 
     def time_loaders(self, base: str | Path, written: dict[str, dict]) -> dict[str, dict]:
-        def run(key: str, setup: tuple[str, str, int], **more) -> dict:
+        def run(key: str, setup: tuple[str, str, int], **more) -> dict | None:
             try:
                 result = self.read(base, *setup, seconds=self.options.seconds, **more)
             except Failed as failure:
                 if setup[1] in OWN_FORMATS:
                     raise
-                _say(
-                    f"Trying once more after: {failure}"
-                )  # One hiccup must not cost the whole run.
-                result = self.read(base, *setup, seconds=self.options.seconds, **more)
+                _say(f"Going on without this setup: {failure}")  # It must not cost the whole run.
+                self.failures.append([str(base).rpartition("/")[2], "://" in str(base), *setup])
+                return None
             stored = written[setup[1]]["stored_tokens"]
             if result["finished"] and result["tokens"] < stored and not CONTENDERS[key].may_drop:
                 raise Failed(f"{setup} gave {result['tokens']:,} of {stored:,} tokens")
             return _whole_epoch(result, stored, self.options.tokens)
 
-        results = {}
+        results, first_tries, stopped = {}, {}, set()
         for key, contender in self.contenders.items():
             _say(f"Trying {contender.title} on {base}")
-            trials = {setup: run(key, setup, watch_memory=True) for setup in _setups(contender)}
+            tried = {setup: run(key, setup, watch_memory=True) for setup in _setups(contender)}
+            if not (trials := {setup: trial for setup, trial in tried.items() if trial}):
+                raise Failed(f"Every setup of {contender.title} failed on {base}")
             best = max(trials, key=lambda setup: trials[setup]["rate"])
+            first_tries[key] = trials[best]
             results[key] = {
                 "title": contender.title,
                 "setup": best,
@@ -153,8 +156,13 @@ class Bench:
         for repeat in range(self.options.repeats):  # In turns, so that all share any noise.
             _say(f"Round {repeat + 1} on {base}")
             for key, result in results.items():
-                if repeat < 3 or not result["runs"][0]["scaled"]:
-                    result["runs"].append(run(key, result["setup"]))
+                if key in stopped or (repeat >= 3 and result["runs"][0]["scaled"]):
+                    continue
+                if measured := run(key, result["setup"]):
+                    result["runs"].append(measured)
+                else:
+                    result["runs"] = result["runs"] or [first_tries[key]]
+                    stopped.add(key)
         return results
 
     def _runner(self, format: str) -> Runner:
@@ -236,6 +244,7 @@ def measure(options: argparse.Namespace) -> dict:
             "tokens": options.tokens,
             "versions": peers.call("versions")["versions"] if peers else {},
             "missing": bench.check(),
+            "failures": bench.failures,
             "writers": {},
             "zstd": {},
             "loaders": {},
@@ -278,6 +287,9 @@ def main() -> None:
     if options.json:
         options.json.write_text(json.dumps(results, indent=1) + "\n")
     peers_report.print_results(results)
+    for documents, remote, loader, format, workers in results["failures"]:
+        place = f"{documents} documents from {'MinIO' if remote else 'disk'}"
+        print(f"\nHung or died once on {place}: {loader}, {format}, {workers} workers.")
 
 
 if __name__ == "__main__":

@@ -86,7 +86,11 @@ class StreamDataModule(pl.LightningDataModule):
         return self._evaluation_loaders(self._evaluation["predict"])
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._tracker is None else self._tracker.stream_state()
+        if self._tracker is None:
+            return {}
+        if self.trainer is not None:
+            self._tracker.notice_step(self.trainer)  # An exception may have cut the batch short.
+        return self._tracker.stream_state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         fitting = self.trainer is None or self.trainer.state.fn in (None, "fit")
@@ -100,7 +104,9 @@ class StreamDataModule(pl.LightningDataModule):
         if self.trainer is not None and self._train is not None:
             self._take_ranks(self._train._data)
             callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-            # First, so that it has seen a batch end before any checkpoint is saved.
+            if any(type(callback).__name__ == "_LRCallback" for callback in callbacks):
+                return  # The learning rate finder's trial, whose own callback must stay first.
+            # First, so that it has seen each batch before any checkpoint is saved.
             callbacks[:] = [self._tracker, *(c for c in callbacks if not isinstance(c, _Tracker))]
 
     def _take_ranks(self, data: Dataset[Any]) -> None:
@@ -220,12 +226,18 @@ class _Tracker(pl.Callback):
         # After a seek, the epoch must still end, and validate, where its data does.
         progress = trainer.fit_loop.epoch_loop.batch_progress.current
         done = self._batches_done() if self._loader.rows else len(self._loader)
-        passed = max(0, done - progress.ready)
+        passed = done - progress.ready
+        if passed < 0 and (fetcher := trainer.fit_loop._data_fetcher) is not None:
+            fetcher.fetched += passed
+            fetcher.done = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = False
         # Not increment_by, which Lightning 2.4 lacks. NeMo requires that version.
         progress.load_state_dict({name: n + passed for name, n in progress.state_dict().items()})
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
         self.has_trained = True
+        self.notice_step(trainer)
+
+    def notice_step(self, trainer: pl.Trainer) -> None:
         if trainer.global_step != self._step:
             self._mark_trained(trainer)
 

@@ -67,3 +67,11 @@ def test_an_extra_that_does_not_line_up_is_refused_with_its_key(tmp_path, odd):
         writer.write({"__key__": "odd", "npz": {"tokens": [1, 2], **odd}})
     with pytest.raises(ts.DataError, match="'x' of the sample 'odd'"):
         list(ts.PackedDataset(tmp_path, seq_len=8, extras=["x"]))
+
+
+def test_an_empty_document_does_not_change_an_extras_dtype(tmp_path):
+    with ts.ShardWriter(tmp_path, eos_id=9) as writer:
+        writer.write_tokens([], extras={"w": []})
+        writer.write_tokens([1, 2], extras={"w": [5, 6]})
+    (batch,) = ts.PackedDataset(tmp_path, seq_len=4, shuffle=False, extras=["w"])
+    assert (batch.extras["w"].dtype, batch.extras["w"].tolist()) == (torch.int64, [[0, 5, 6, 0]])

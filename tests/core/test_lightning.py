@@ -9,6 +9,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.tuner import Tuner
 
 import tokenstream as ts
 from tests.core import lightning_run
@@ -86,16 +87,35 @@ def test_a_run_that_max_steps_stopped_in_mid_epoch_continues_in_that_epoch(url, 
     assert stopped.steps + resumed.steps == fit(url, max_epochs=2).steps
 
 
-def test_a_batch_that_an_exception_interrupted_is_read_again(url, tmp_path):
-    class Crash(L.Callback):
-        def on_before_backward(self, trainer, *_):
-            if trainer.global_step == 3:
-                raise KeyError
+@pytest.mark.parametrize("after_the_step", [False, True])
+def test_a_batch_that_an_exception_interrupted_is_trained_once(url, tmp_path, after_the_step):
+    def crash(model, *_):
+        if len(model.steps) == 4:
+            raise KeyError
 
-    with pytest.raises(KeyError):
-        fit(url, max_epochs=2, callbacks=[Crash(), OnExceptionCheckpoint(tmp_path, "crash")])
-    resumed = fit(url, max_epochs=2, ckpt=tmp_path / "crash.ckpt")
-    assert resumed.steps == fit(url, max_epochs=2).steps[3:]
+    hook = "lr_scheduler_step" if after_the_step else "on_before_backward"
+    options = {"max_epochs": 2, "one_cycle": True}
+    with pytest.raises(KeyError), mock.patch.object(Recorder, hook, crash, create=True):
+        fit(url, callbacks=[OnExceptionCheckpoint(tmp_path, "crash")], **options)
+    resumed = fit(url, ckpt=tmp_path / "crash.ckpt", **options)
+    assert resumed.steps == fit(url, **options).steps[3 + after_the_step :]
+
+
+def test_training_after_the_learning_rate_finder_starts_from_the_first_row(url, tmp_path):
+    model, data = Recorder(), StreamDataModule(ts.PackedDataset(url, seq_len=16, batch_size=8))
+    trainer = L.Trainer(**QUIET, max_epochs=2, default_root_dir=tmp_path)
+    Tuner(trainer).lr_find(model, datamodule=data, num_training=4, update_attr=False)
+    model.steps.clear()
+    trainer.fit(model, datamodule=data)
+    assert model.steps == fit(url, max_epochs=2).steps
+
+
+def test_a_loader_resumed_under_fabric_goes_on_to_new_epochs(url):
+    loader = ts.DataLoader(ts.PackedDataset(url, seq_len=16, batch_size=8))
+    loader.load_state_dict(loader.state_dict() | {"epoch": 3, "rows": 8})
+    wrapped = L.Fabric(accelerator="cpu").setup_dataloaders(loader)
+    passes = [(len(list(wrapped)), loader.epoch) for _ in range(3)]
+    assert passes == [(len(loader) - 1, 4), (len(loader), 5), (len(loader), 6)]
 
 
 @pytest.mark.parametrize("batch_size", [3, 20, 64])
@@ -115,15 +135,16 @@ def test_with_a_new_global_batch_the_epoch_ends_with_its_data_and_validates(
     assert [epoch for epoch, _ in resumed.validations] == [0, 1]
 
 
-def test_a_seek_shortens_the_epoch_and_it_still_validates(url):
-    class SkipAhead(L.Callback):
+@pytest.mark.parametrize("target", [3, 43])
+def test_after_a_seek_the_epoch_ends_with_its_data_and_validates(url, target):
+    class Seek(L.Callback):
         def on_train_batch_end(self, trainer, *_):
-            if trainer.global_step == 1:
-                trainer.train_dataloader.seek(trainer.train_dataloader.rows + 19)
+            if trainer.global_step == 4:
+                trainer.train_dataloader.seek(target)
 
-    model = fit(url, max_epochs=1, callbacks=[SkipAhead()], num_sanity_val_steps=0)
+    model = fit(url, max_epochs=1, callbacks=[Seek()], num_sanity_val_steps=0)
     rows = rows_by_epoch(fit(url, max_epochs=1).steps)
-    assert rows_by_epoch(model.steps) == rows[:8] + rows[27:] and len(model.validations) == 1
+    assert rows_by_epoch(model.steps) == rows[:32] + rows[target:] and len(model.validations) == 1
 
 
 def test_validation_restarts_in_the_same_order_and_sees_each_sample_once(url):

@@ -162,3 +162,21 @@ def test_the_data_set_resumes_inside_torchdatas_loader(setup, workers):
         resumed = make_loader(epoch=0)
         resumed.load_state_dict(state)
         assert [rows_of(batch) for batch in resumed] == batches[done:]
+
+
+def test_torchdatas_workers_refuse_a_state_with_other_lanes(corpus):
+    def make_loader(**options):
+        data = ts.PackedDataset(corpus, seq_len=32, **options)
+        return StatefulDataLoader(data, batch_size=None, num_workers=1)
+
+    saved, resumed = make_loader(lanes=4), make_loader()
+    next(iter(saved))
+    resumed.load_state_dict(saved.state_dict())
+    with pytest.raises(ts.StateError, match="lanes: 4 in the state, 16 here"):
+        next(iter(resumed))
+
+
+def test_a_mixtures_shares_do_not_depend_on_how_python_rounds_a_sum(corpus):
+    mix = ts.Mix([(corpus, weight) for weight in (0.7, 0.2, 0.1)])
+    sources = make(mix, {"seq_len": 32}).state_dict()["sources"]
+    assert [source["share"] for source in sources] == [0.7, 0.2, 0.1]

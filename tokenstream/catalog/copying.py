@@ -105,8 +105,8 @@ class Copier:
         table = self._run.table
         own = table.arrays(self._field)
         present = np.isin(tokens.sample, own.sample)
-        if self._role == "extra" and not present.all():
-            raise self._misfit(tokens.sample[present.argmin()], "is missing")
+        if self._role == "extra" and (lacks := ~present & (moves.stop > moves.start)).any():
+            raise self._misfit(tokens.sample[lacks.argmax()], "is missing")
         tokens, moves = take(tokens, present), Moves(*(column[present] for column in moves))
         own = take(own, np.searchsorted(own.sample, tokens.sample))
         stored = self._documents.stored[moves.document]

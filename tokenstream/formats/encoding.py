@@ -57,7 +57,9 @@ def encode_tokens(
     if loss_mask is not None:
         arrays.append((LOSS_MASK, _mask(loss_mask, tokens, key)))
     if extras:
-        arrays += [(name, _extra(name, value, tokens, key)) for name, value in extras.items()]
+        checked = [(name, _extra(name, value, tokens, key)) for name, value in extras.items()]
+        # An empty list has no dtype of its own, and NumPy's guess would widen every other sample's.
+        arrays += [(name, a) for name, a in checked if len(a) or hasattr(extras[name], "dtype")]
     scalars = None
     if meta is not None:
         if not isinstance(meta, Mapping):

@@ -64,7 +64,7 @@ class Group:
             start += len(its_sizes)
             weight = sum(its_sizes) if item.weight is None else item.weight
             shares += [weight * share for share in item.shares(its_sizes)]
-        whole = sum(shares)
+        whole = math.fsum(shares)
         return [share / whole if whole else 1 / len(shares) for share in shares]
 
 

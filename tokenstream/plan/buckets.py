@@ -9,6 +9,7 @@ The order is a stored format: saved positions depend on it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -132,5 +133,5 @@ def _cut(lengths: Integers, budget: int) -> tuple[Integers, Integers]:
 
 def draws_for(shares: Sequence[float], total: int) -> list[int]:
     """Clips of each source in an epoch of about `total`. No positive share gets none."""
-    whole = sum(shares)
+    whole = math.fsum(shares)
     return [max(1, round(total * share / whole)) if share else 0 for share in shares]

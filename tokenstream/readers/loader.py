@@ -70,6 +70,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._at = Position(dataset._epoch, 0)
         self._epoch_settings = dataset._epoch_settings
         self._placed = False  # whether the position was chosen, and not reached by iterating
+        self._epochs_ahead = 0  # of the epoch that a trainer announces
         self._workers: Workers | None = None
 
     @property
@@ -94,7 +95,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Move to the start of `epoch`. If that is the current epoch, the position stays."""
         if whole_number(epoch, "epoch") != self._position.epoch:
-            self._at = Position(int(epoch), 0)
+            self._place(Position(int(epoch), 0))
 
     def seek(self, rows: int) -> None:
         """Move to a row of this epoch, as in `seek(loader.rows + 1000)`. Works inside a loop."""
@@ -152,8 +153,11 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def _begin_epoch(self, epoch: int) -> None:
         """A trainer starts `epoch`: from its first row, unless a state or a seek says otherwise."""
-        if not self._placed or self._position.epoch < epoch:
-            self._at = Position(epoch, 0)
+        if self._position.epoch >= epoch and self._placed:
+            # Fabric counts its passes from 0, also after a resume.
+            self._epochs_ahead = self._position.epoch - epoch
+        else:
+            self._at = Position(epoch + self._epochs_ahead, 0)
 
     def _read_on(self, ranks: Ranks) -> Generator[Any, None, bool]:
         """Deliver batches to the end of the epoch (True), or until the position is moved."""

@@ -1,6 +1,7 @@
 """Documents packed into rows of one length, as one stream that any number of ranks can share."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
@@ -106,7 +107,8 @@ class PackedDataset(PlannedDataset[PackedBatch]):
         self._threads = None if threads is None else whole_number(threads, "threads", 1)
         self._policy = SkipPolicy(on_error, max_skipped, self._counters)
         mix = source if isinstance(source, Mix) else Mix([(source, 1)])
-        self._shares = [weight / sum(mix._weights) for weight in mix._weights]
+        # Not sum(), whose rounding differs between Python releases.
+        self._shares = [weight / math.fsum(mix._weights) for weight in mix._weights]
         self._given_rows = mix._epoch_rows or (
             mix._epoch_tokens and -(-mix._epoch_tokens // self._options.seq_len)
         )

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, TypeVar
 
+from torch.utils.data import get_worker_info
+
 from tokenstream.plan.lanes import Ranks, Steps, count_steps
 from tokenstream.plan.position import (
     Identity,
@@ -175,6 +177,9 @@ class _Iterator(Iterator[T]):
                 f"workers x global batch: {state['stride']} in the state, {self._stride} here; "
                 "tokenstream.DataLoader can change them"
             )
+        if get_worker_info() and state.get("lanes") != self._data._lanes:
+            # Only this worker's copy would change, and the next epoch would be in another order.
+            raise refusal(f"lanes: {state.get('lanes')} in the state, {self._data._lanes} here")
         self._next, self._batches = self._data._load_state(state), None
 
     @property
