@@ -10,7 +10,6 @@ import torch
 import tokenstream as ts
 from tests.core import helpers
 from tests.core.helpers import random_documents, segments_of, stream, write
-from tokenstream.plan.lanes import dealt_row
 
 
 def random_case(seed):
@@ -97,7 +96,7 @@ def test_every_token_arrives_once_and_in_order(tmp_path, monkeypatch, seed):
     rows = [row for batch in batches for row in segments_of(batch)]
     real = sum(row[0][0] is not None for row in rows)
     assert len(rows) - real < options["batch_size"]
-    tape_order = sorted(range(real), key=lambda row: dealt_row(real, options["lanes"], row))
+    tape_order = sorted(range(real), key=lambda row: (row % options["lanes"], row))  # lane by lane
     pieces = defaultdict(list)
     for row in [*tape_order, *range(real, len(rows))]:
         for key, ids, labels in rows[row]:

@@ -21,12 +21,6 @@ def lane_rows(rows: int, lanes: int, lane: int) -> range:
     return range(start, start + size + (lane < longer))
 
 
-def dealt_row(rows: int, lanes: int, stream_row: int) -> int:
-    """Which of the epoch's `rows` stands at `stream_row` of the stream."""
-    turn, lane = divmod(stream_row, lanes)
-    return lane_rows(rows, lanes, lane)[turn]
-
-
 def count_steps(rows: int, global_batch: int, drop_last: bool) -> int:
     return max(0, rows // global_batch if drop_last else -(-rows // global_batch))
 
