@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tokenstream._version import __version__ as __version__
 from tokenstream.errors import (
     DamagedError,
     DataError,
@@ -13,8 +14,6 @@ from tokenstream.errors import (
     TokenstreamError,
     VersionError,
 )
-
-__version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from tokenstream.catalog.indexing import index

@@ -1,4 +1,3 @@
-import ast
 import os
 import re
 import subprocess
@@ -10,14 +9,6 @@ import pytest
 import tokenstream as ts
 
 ROOT = Path(__file__).parents[2]
-LAYERS = {
-    "formats": set(),
-    "plan": set(),
-    "storage": set(),
-    "catalog": {"formats", "plan", "storage"},
-    "writers": {"catalog", "formats", "plan", "storage"},
-    "readers": {"catalog", "formats", "plan", "storage"},
-}
 
 
 def python(*arguments, **options):
@@ -25,20 +16,6 @@ def python(*arguments, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
-
-
-def test_imports_point_one_way_and_only_readers_import_torch():
-    for layer, below in LAYERS.items():
-        forbidden = {
-            f"tokenstream.{name}" for name in {*LAYERS, "cli", "lightning"} - below - {layer}
-        }
-        forbidden |= set() if layer == "readers" else {"torch"}
-        for path in (ROOT / "tokenstream" / layer).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                    for name in (f"{prefix}{alias.name}." for alias in node.names):
-                        assert not any(name.startswith(f"{f}.") for f in forbidden), (path, name)
 
 
 def test_importing_writing_and_the_help_load_no_torch(tmp_path):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tokenstream import __version__
+from tokenstream._version import __version__
 from tokenstream.cli import (
     bench,
     bf16,

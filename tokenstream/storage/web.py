@@ -16,7 +16,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 import urllib3
 from urllib3 import exceptions
 
-from tokenstream import __version__
+from tokenstream._version import __version__
 from tokenstream.errors import StorageError
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Reply
