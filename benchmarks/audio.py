@@ -18,7 +18,7 @@ import numpy as np
 import soundfile
 
 import tokenstream as ts
-import tokenstream.readers.audio  # Loaded here, so that its time is not counted.
+import tokenstream.readers.audio.dataset  # Loaded here, so that its time is not counted.
 import tokenstream.readers.loader
 from benchmarks import environment
 from benchmarks.audio_peers import BATCH_SECONDS, RATE, time_epoch
@@ -26,7 +26,7 @@ from benchmarks.isolation import ROOT, Runner, cpu_seconds
 from benchmarks.report import Target, figure, hardware, print_table, print_targets, spread
 from tokenstream.formats.audio import decode
 from tokenstream.plan.buckets import BucketPlan
-from tokenstream.threads import usable_cores
+from tokenstream.runtime.threads import usable_cores
 
 _SHARDS = 8
 _DISTINCT_CLIPS = 250

@@ -18,9 +18,9 @@ else:
     import zstandard
 
     from tokenstream import bf16
-    from tokenstream.formats import bf16 as container
-    from tokenstream.formats import bf16_safetensors
-    from tokenstream.threads import usable_cores
+    from tokenstream.formats.bf16 import container
+    from tokenstream.formats.bf16 import safetensors as bf16_safetensors
+    from tokenstream.runtime.threads import usable_cores
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRAIN_LAYERS = (0, 6, 12, 18, 24)

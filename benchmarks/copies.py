@@ -2,7 +2,12 @@
 
 from pathlib import Path
 
-from tokenstream.formats.manifest import INDEX_FOLDER, MANIFEST_NAME, Manifest, decode_manifest
+from tokenstream.formats.index.manifest import (
+    INDEX_FOLDER,
+    MANIFEST_NAME,
+    Manifest,
+    decode_manifest,
+)
 
 
 def link_copies(source: Path, out: Path, copies: int) -> None:

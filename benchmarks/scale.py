@@ -15,7 +15,7 @@ from benchmarks.corpus import BATCH_SIZE, SEQ_LEN
 from benchmarks.isolation import Runner
 from benchmarks.report import Target, figure, hardware, print_table, print_targets, spread
 from tokenstream import DataLoader, PackedDataset, ShardWriter
-from tokenstream.formats.manifest import MANIFEST_NAME
+from tokenstream.formats.index.manifest import MANIFEST_NAME
 
 
 def _loader(url: str, cache: str, **options) -> DataLoader:

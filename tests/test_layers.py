@@ -14,17 +14,16 @@ LAYERS = [
     ["__main__"],
     ["cli", "lightning"],
     ["__init__"],
-    ["writers", "readers"],
-    ["catalog", "bf16"],
-    ["tokenizer"],
+    ["tools", "readers"],
+    ["writers", "tokens", "audio"],
+    ["catalog", "text", "bf16"],
     ["formats", "storage", "plan"],
-    ["fanout"],
-    ["threads", "terminal", "memory"],
-    ["errors", "units", "_version"],
+    ["runtime"],
+    ["errors", "arguments", "_version"],
 ]
-NEVER_IMPORTS = {}
+NEVER_IMPORTS = {"readers": {"writers"}}
 TORCH_IMPORTERS = {"readers", "lightning"}
-MOST_MODULES_IN_A_FOLDER = 26
+MOST_MODULES_IN_A_FOLDER = 15
 
 
 def module_name(path, package=PACKAGE):

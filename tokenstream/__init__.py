@@ -16,55 +16,55 @@ from tokenstream.errors import (
 )
 
 if TYPE_CHECKING:
-    from tokenstream.catalog.indexing import index
-    from tokenstream.catalog.inspection import inspect
     from tokenstream.catalog.source import Mix, Source
-    from tokenstream.catalog.verification import verify
-    from tokenstream.readers.audio import AudioDataset
-    from tokenstream.readers.audio_batch import AudioBatch
-    from tokenstream.readers.batch import PackedBatch
+    from tokenstream.readers.audio.batch import AudioBatch
+    from tokenstream.readers.audio.dataset import AudioDataset
     from tokenstream.readers.loader import DataLoader
-    from tokenstream.readers.packed import PackedDataset
+    from tokenstream.readers.packed.batch import PackedBatch
+    from tokenstream.readers.packed.dataset import PackedDataset
     from tokenstream.readers.samples import SampleDataset
-    from tokenstream.storage.publish import publish
-    from tokenstream.writers.codec import CodecShardWriter
-    from tokenstream.writers.convert import convert
+    from tokenstream.tools.convert.job import convert
+    from tokenstream.tools.index import index
+    from tokenstream.tools.inspect import inspect
+    from tokenstream.tools.publish import publish
+    from tokenstream.tools.repack.job import repack
+    from tokenstream.tools.tokenize.job import tokenize
+    from tokenstream.tools.verify import verify
     from tokenstream.writers.packed_json import PackedJsonWriter, pack_sequences
-    from tokenstream.writers.repack import repack
     from tokenstream.writers.shards import ShardWriter
-    from tokenstream.writers.token_files import (
+    from tokenstream.writers.speech.token_files import (
         gather_tokens,
         load_tokens,
         save_tokens,
         token_shard_url,
     )
-    from tokenstream.writers.tokenize import tokenize
+    from tokenstream.writers.speech.video_shards import CodecShardWriter
 
 # Imported on first use, so that `import tokenstream` and the CLI load no torch.
 _HOMES = {
-    "AudioBatch": "readers.audio_batch",
-    "AudioDataset": "readers.audio",
-    "CodecShardWriter": "writers.codec",
+    "AudioBatch": "readers.audio.batch",
+    "AudioDataset": "readers.audio.dataset",
+    "CodecShardWriter": "writers.speech.video_shards",
     "DataLoader": "readers.loader",
     "Mix": "catalog.source",
-    "PackedBatch": "readers.batch",
-    "PackedDataset": "readers.packed",
+    "PackedBatch": "readers.packed.batch",
+    "PackedDataset": "readers.packed.dataset",
     "PackedJsonWriter": "writers.packed_json",
     "SampleDataset": "readers.samples",
     "ShardWriter": "writers.shards",
     "Source": "catalog.source",
-    "convert": "writers.convert",
-    "gather_tokens": "writers.token_files",
-    "index": "catalog.indexing",
-    "inspect": "catalog.inspection",
-    "load_tokens": "writers.token_files",
+    "convert": "tools.convert.job",
+    "gather_tokens": "writers.speech.token_files",
+    "index": "tools.index",
+    "inspect": "tools.inspect",
+    "load_tokens": "writers.speech.token_files",
     "pack_sequences": "writers.packed_json",
-    "publish": "storage.publish",
-    "repack": "writers.repack",
-    "save_tokens": "writers.token_files",
-    "token_shard_url": "writers.token_files",
-    "tokenize": "writers.tokenize",
-    "verify": "catalog.verification",
+    "publish": "tools.publish",
+    "repack": "tools.repack.job",
+    "save_tokens": "writers.speech.token_files",
+    "token_shard_url": "writers.speech.token_files",
+    "tokenize": "tools.tokenize.job",
+    "verify": "tools.verify",
 }
 
 __all__ = [

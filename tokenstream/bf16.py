@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from tokenstream.arguments import parse_size, whole_number
 from tokenstream.errors import DamagedError, DataError, ExistsError, NotFoundError
-from tokenstream.formats import bf16 as container
-from tokenstream.formats import bf16_safetensors as safetensors
-from tokenstream.formats.bf16_profile import HEADS, Profile, count_heads
+from tokenstream.formats.bf16 import container, safetensors
+from tokenstream.formats.bf16.profile import HEADS, Profile, count_heads
 from tokenstream.formats.chunks import ChunkReader
+from tokenstream.runtime.progress import progress_bar
+from tokenstream.runtime.threads import map_ahead, usable_cores
 from tokenstream.storage import FileInfo, Storage, urls
-from tokenstream.terminal import progress_bar
-from tokenstream.threads import map_ahead, usable_cores
-from tokenstream.units import parse_size, whole_number
 
 __all__ = ["Sizes", "Training", "compress", "decompress", "train"]
 

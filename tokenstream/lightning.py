@@ -7,9 +7,9 @@ from typing import Any
 from tokenstream.errors import require
 from tokenstream.plan.lanes import Ranks
 from tokenstream.plan.position import Position
-from tokenstream.readers.dataset import Dataset
+from tokenstream.readers.base import Dataset
 from tokenstream.readers.loader import DataLoader
-from tokenstream.readers.planned import PlannedDataset
+from tokenstream.readers.stream import PlannedDataset
 
 require("lightning", "lightning")
 

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import tokenstream as ts
 from tests.audio import sets
 from tokenstream.cli import app
-from tokenstream.writers import repack as repack_module
+from tokenstream.tools.repack import job as repack_module
 
 
 def repack(source, out, **options):

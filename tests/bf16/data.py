@@ -1,7 +1,7 @@
 import numpy as np
 
-from tokenstream.formats.bf16 import Profile
-from tokenstream.formats.bf16_profile import count_heads
+from tokenstream.formats.bf16.container import Profile
+from tokenstream.formats.bf16.profile import count_heads
 
 
 def weights(count, seed=0, scale=0.05):

@@ -10,8 +10,8 @@ import zstandard
 
 from tests.bf16.data import EVERY_PATTERN, PROFILE, fit, weights
 from tokenstream.errors import DamagedError, DataError, TokenstreamError, VersionError
-from tokenstream.formats import bf16
-from tokenstream.formats.bf16 import Profile, compress_bytes, decompress_bytes
+from tokenstream.formats.bf16 import container as bf16
+from tokenstream.formats.bf16.container import Profile, compress_bytes, decompress_bytes
 
 both_modes = pytest.mark.parametrize("profile", [None, PROFILE], ids=["fast", "pretrained"])
 

@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 import tokenstream as ts
 from tests.bf16.data import PROFILE, fit, weights
 from tokenstream import bf16, cli
-from tokenstream.formats.bf16 import CHUNK_SIZE, compress_bytes
+from tokenstream.formats.bf16.container import CHUNK_SIZE, compress_bytes
 
 both_modes = pytest.mark.parametrize("pretrained", [None, "profile.json"])
 

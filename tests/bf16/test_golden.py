@@ -15,8 +15,8 @@ import xxhash
 import zstandard
 
 from tests.bf16.data import PROFILE
-from tokenstream.formats.bf16 import Profile, compress_bytes, decompress_bytes
-from tokenstream.formats.bf16_ans import ConstrictionCoder, PlainCoder
+from tokenstream.formats.bf16.ans import ConstrictionCoder, PlainCoder
+from tokenstream.formats.bf16.container import Profile, compress_bytes, decompress_bytes
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "bf16"
 ORIGINAL = (GOLDEN / "original.bf16").read_bytes()

@@ -5,8 +5,8 @@ from itertools import pairwise
 import numpy as np
 
 import tokenstream as ts
-from tokenstream.catalog import tokens
-from tokenstream.formats import index
+from tokenstream.formats.index import builder as index
+from tokenstream.tokens import source as tokens
 from tokenstream.writers import series
 
 

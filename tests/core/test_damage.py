@@ -80,10 +80,10 @@ def test_a_changed_manifest_is_refused_and_a_reformatted_one_is_not(corpus):
         ts.PackedDataset(corpus, seq_len=32)
 
 
-@pytest.mark.parametrize("module", ["manifest", "index", "table"])
+@pytest.mark.parametrize("module", ["manifest", "builder", "table"])
 def test_a_newer_format_is_refused_by_name(tmp_path, monkeypatch, module):
     with monkeypatch.context() as future:
-        future.setattr(f"tokenstream.formats.{module}.VERSION", 2)
+        future.setattr(f"tokenstream.formats.index.{module}.VERSION", 2)
         write(tmp_path, random_documents(3))
     with pytest.raises(ts.VersionError, match=r"(manifest|index) .*version 2.*Upgrade"):
         list(ts.PackedDataset(tmp_path, seq_len=8, packing="best_fit"))

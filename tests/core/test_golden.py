@@ -12,7 +12,7 @@ import xxhash
 
 import tokenstream as ts
 from tokenstream.formats import tar
-from tokenstream.formats.encoding import encode_tokens
+from tokenstream.formats.samples.encode import encode_tokens
 from tokenstream.plan.shuffle import random_keys
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "v1"

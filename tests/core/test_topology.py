@@ -8,11 +8,11 @@ import torch
 import tokenstream as ts
 from tests.core import helpers
 from tests.core.helpers import random_documents, rows_of, steps_over_ranks, stream, write
-from tokenstream.catalog.tokens import WINDOW_SIZE
 from tokenstream.plan import best_fit
 from tokenstream.plan.concat import ConcatPass
-from tokenstream.plan.stream import visits
+from tokenstream.plan.dealing import visits
 from tokenstream.plan.windows import Runs
+from tokenstream.tokens.source import WINDOW_SIZE
 
 
 def test_each_steps_rows_are_the_same_for_any_world_size(setup):

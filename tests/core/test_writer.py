@@ -15,8 +15,8 @@ import zstandard
 
 import tokenstream as ts
 from tests.core.helpers import random_documents, write
-from tokenstream.formats.description import describe
-from tokenstream.formats.encoding import encode_tokens
+from tokenstream.formats.samples.describe import describe
+from tokenstream.formats.samples.encode import encode_tokens
 from tokenstream.writers import series
 
 

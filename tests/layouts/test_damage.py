@@ -21,10 +21,13 @@ from tests.layouts.support import (
     tar,
     token_tar,
 )
-from tokenstream.formats import compression, index, manifest, members
+from tokenstream.formats import compression
 from tokenstream.formats import tar as tar_format
-from tokenstream.formats.description import describe
-from tokenstream.formats.table import RunTable
+from tokenstream.formats.index import builder as index
+from tokenstream.formats.index import manifest
+from tokenstream.formats.index.table import RunTable
+from tokenstream.formats.samples import decode as members
+from tokenstream.formats.samples.describe import describe
 
 DOCUMENTS = make_documents(5)
 # NumPy warns of old spellings of a dtype, which a changed header can hit upon.

@@ -23,8 +23,8 @@ from tests.layouts.support import (
     sampled,
     token_tar,
 )
-from tokenstream import terminal
-from tokenstream.catalog import opening
+from tokenstream.catalog import catalog as opening
+from tokenstream.runtime import progress as terminal
 from tokenstream.storage import Storage
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

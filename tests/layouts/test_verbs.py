@@ -30,8 +30,8 @@ from tests.layouts.support import (
 )
 from tokenstream.cli import app
 from tokenstream.storage import Storage
-from tokenstream.writers import convert as converting
-from tokenstream.writers.convert_tasks import Converter
+from tokenstream.tools.convert import job as converting
+from tokenstream.tools.convert.tasks import Converter
 
 
 def invoke(*arguments):

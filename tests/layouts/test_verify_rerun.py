@@ -2,7 +2,7 @@ import pytest
 
 import tokenstream as ts
 from tests.core.helpers import random_documents, write
-from tokenstream.catalog import verification
+from tokenstream.tools import verify as verification
 
 
 @pytest.mark.parametrize("changed", [False, True])

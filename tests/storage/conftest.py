@@ -5,7 +5,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tokenstream.storage import backends, retry
+from tokenstream.storage import registry, retry
 
 
 @pytest.fixture(autouse=True)
@@ -16,8 +16,8 @@ def short_waits(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_remembered_blocks():
-    for identity in [name for name in backends._backends if name.startswith("('ipfs'")]:
-        del backends._backends[identity]
+    for identity in [name for name in registry._backends if name.startswith("('ipfs'")]:
+        del registry._backends[identity]
 
 
 @pytest.fixture(scope="session")

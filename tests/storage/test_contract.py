@@ -7,7 +7,8 @@ import uuid
 import pytest
 
 from tokenstream.errors import DamagedError, ExistsError, NotFoundError, StorageError
-from tokenstream.storage import Storage, download, publish, urls
+from tokenstream.storage import Storage, download, urls
+from tokenstream.tools import publish
 
 FILES = {"a.tar": 700_000, "b c+é%20.tar": 10, "empty": 0, "sub/deep/d.tar": 3}
 

@@ -6,9 +6,9 @@ import pytest
 from tests.storage.daemons import free_ports
 from tokenstream.errors import DamagedError, DataError, NotFoundError, StorageError
 from tokenstream.storage import Storage
+from tokenstream.storage.filesystems.ipfs import IPFSFileSystem
 from tokenstream.storage.ipfs import discovery
 from tokenstream.storage.ipfs.cid import CID
-from tokenstream.storage.ipfs.filesystem import IPFSFileSystem
 
 SIZE = 8_000_000
 

@@ -10,9 +10,10 @@ import pytest
 
 from tests.storage.daemons import KEY, SECRET, S3Server
 from tokenstream.errors import NotFoundError, StorageError
-from tokenstream.storage import Storage, s3_upload
-from tokenstream.storage.r2 import r2_arguments
-from tokenstream.storage.r2_filesystem import R2FileSystem
+from tokenstream.storage import Storage
+from tokenstream.storage.filesystems.r2 import R2FileSystem
+from tokenstream.storage.s3 import upload as s3_upload
+from tokenstream.storage.s3.settings import r2_arguments
 
 PART = 5 * 2**20
 
@@ -216,7 +217,7 @@ def test_no_parts_are_left_behind(bucket, s3_proxy, s3_server, small_parts, nois
 
 
 def test_a_listing_spans_pages_and_is_never_stale(bucket, s3_server, monkeypatch):
-    from tokenstream.storage.s3_client import S3Client
+    from tokenstream.storage.s3.client import S3Client
 
     call = S3Client.call
     monkeypatch.setattr(S3Client, "call", lambda *args, **kwargs: call(*args, MaxKeys=2, **kwargs))

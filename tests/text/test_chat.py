@@ -14,7 +14,7 @@ from tests.text.support import (
     sentencepiece_like,
     texts,
 )
-from tokenstream import tokenizer as tokenizers
+from tokenstream.text import tokenizer as tokenizers
 
 TOOL = {"name": "add", "description": "Adds <two> numbers", "parameters": {"type": "object"}}
 CALL = '{"name": "add", "arguments": {"a": 1}}'

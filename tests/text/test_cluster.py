@@ -10,13 +10,13 @@ import pytest
 
 import tokenstream as ts
 from tests.text.support import documents, files, write_lines
-from tokenstream import fanout
+from tokenstream.runtime import processes
 from tokenstream.storage import Storage, urls
 
 
 def die_once_in_mid_job(flag):
     """Run on each worker. The first to store a shard of task 3 is killed before its receipt."""
-    from tokenstream.writers.text import stages
+    from tokenstream.tools.tokenize import stages
 
     write = stages.Destination.write
 
@@ -66,12 +66,12 @@ def test_a_cluster_that_loses_a_worker_writes_the_same_bytes_to_a_bucket(bucket,
 
 def test_an_absent_scheduler_is_named(monkeypatch):
 
-    monkeypatch.setattr(fanout, "_CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(processes, "_CONNECT_SECONDS", 0.2)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(ts.TokenstreamError, match=f"No Dask scheduler answers at {address}"):
-            list(fanout.fan_out(abs, [1], cluster=address))
+            list(processes.fan_out(abs, [1], cluster=address))
 
 
 def test_workers_that_write_to_a_disk_of_their_own_are_found_out(tmp_path):

@@ -10,12 +10,12 @@ import pytest
 
 from tokenstream import DataError, TokenstreamError
 from tokenstream.cli.options import storage_options
-from tokenstream.fanout import fan_out
+from tokenstream.runtime.processes import fan_out
 
 # No __main__ guard, as in most scripts that people write.
 SCRIPT = """
 import os, time
-from tokenstream.fanout import fan_out
+from tokenstream.runtime.processes import fan_out
 
 def work(task):
     os.write(1, b"%d\\n" % os.getpid())

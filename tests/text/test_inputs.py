@@ -16,7 +16,7 @@ import zstandard
 import tokenstream as ts
 from tests.text.support import chat, documents, learned, samples, texts, write_lines
 from tokenstream.cli import main
-from tokenstream.writers.text import files
+from tokenstream.text import files
 
 TEXTS = ['He said, "hi"; then\nleft.', "a\u2028b\tcafé 😀", " 007 "]
 RECORDS = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]

@@ -13,10 +13,10 @@ import pytest
 
 import tokenstream as ts
 from tests.text.support import chat, documents, files, manifest, samples, texts, write_lines
-from tokenstream import terminal
+from tokenstream.runtime import progress as terminal
 from tokenstream.storage import Storage
+from tokenstream.tools.tokenize import shuffle, stages
 from tokenstream.writers import lease
-from tokenstream.writers.text import shuffle, stages
 
 SMALL = {"tokenizer": "bytes", "shard_size": "20kB"}
 RECORDS = documents(1200)
@@ -25,7 +25,7 @@ RECORDS = documents(1200)
 STALLING = """
 import sys, time
 import tokenstream as ts
-from tokenstream.writers.text import stages
+from tokenstream.text import stages
 
 write = stages.Destination.write
 

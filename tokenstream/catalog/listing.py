@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tokenstream.errors import DataError, NotFoundError, StorageError
-from tokenstream.formats.manifest import (
+from tokenstream.formats.index.manifest import (
     MANIFEST_NAME,
     MARKER_NAME,
     Manifest,
@@ -15,8 +15,8 @@ from tokenstream.formats.manifest import (
     decode_manifest,
     index_name,
 )
+from tokenstream.runtime.threads import map_ahead
 from tokenstream.storage import FileInfo, Storage, urls
-from tokenstream.threads import map_ahead
 
 _TAR_ENDINGS = (".tar", ".tar.zst", ".tar.zstd", ".tzst", ".tar.gz", ".tgz")
 _SHARD_ENDINGS = (*_TAR_ENDINGS, ".npz", ".npy")

@@ -6,14 +6,15 @@ from functools import lru_cache
 
 import xxhash
 
+from tokenstream.catalog.catalog import Run
+from tokenstream.catalog.containers.sequential import StreamRuns
 from tokenstream.catalog.listing import Shard
-from tokenstream.catalog.opening import Run
-from tokenstream.catalog.streams import StreamRuns
 from tokenstream.errors import DamagedError, NotFoundError
-from tokenstream.formats import compression, index, limits
-from tokenstream.formats.bf16 import Profile
-from tokenstream.formats.manifest import checksum
-from tokenstream.formats.table import RunTable
+from tokenstream.formats import compression, limits
+from tokenstream.formats.bf16.container import Profile
+from tokenstream.formats.index import builder as index
+from tokenstream.formats.index.manifest import checksum
+from tokenstream.formats.index.table import RunTable
 from tokenstream.storage import Storage, urls
 
 # What `on_error="skip"` may pass over. A network that is down is not damage.

@@ -10,11 +10,11 @@ from tokenstream.errors import DamagedError
 from tokenstream.formats import compression, limits, tar
 from tokenstream.formats.chunks import ChunkReader, Recorder
 from tokenstream.formats.compression import Frame
-from tokenstream.formats.description import SampleInfo, describe
-from tokenstream.formats.grouping import Grouper, RawSample
-from tokenstream.formats.index import BLOCK_SIZE, IndexBuilder
-from tokenstream.formats.manifest import ShardEntry, checksum
-from tokenstream.formats.table import Block
+from tokenstream.formats.index.builder import BLOCK_SIZE, IndexBuilder
+from tokenstream.formats.index.manifest import ShardEntry, checksum
+from tokenstream.formats.index.table import Block
+from tokenstream.formats.samples.describe import SampleInfo, describe
+from tokenstream.formats.samples.keys import Grouper, RawSample
 from tokenstream.storage import FileInfo, Storage, urls
 
 _LARGEST_FRAME = 8 << 20  # A frame with more plain bytes than this is too coarse to be a block.

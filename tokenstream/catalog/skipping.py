@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Hashable
 
+from tokenstream.arguments import whole_number
 from tokenstream.errors import DamagedError
-from tokenstream.terminal import printable
-from tokenstream.threads import Counters
-from tokenstream.units import whole_number
+from tokenstream.runtime.counters import Counters
+from tokenstream.runtime.progress import printable
 
 DEFAULT_MAX_SKIPPED = 100
 

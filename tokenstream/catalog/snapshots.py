@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from tokenstream.catalog import machine
+from tokenstream.catalog.catalog import Catalog
 from tokenstream.catalog.listing import Shard
-from tokenstream.catalog.opening import Catalog
 from tokenstream.errors import NotFoundError, check_version
-from tokenstream.formats.manifest import INDEX_FOLDER, content_digest
+from tokenstream.formats.index.manifest import INDEX_FOLDER, content_digest
 from tokenstream.storage import Storage, urls
+from tokenstream.storage.cache import derived
 
 VERSION = 1
 
@@ -24,8 +24,8 @@ def encode(catalog: Catalog) -> bytes:
 
 
 def remember(catalog: Catalog) -> None:
-    if catalog.growing and not machine.path(snapshot_name(catalog.digest)).exists():
-        machine.store(snapshot_name(catalog.digest), encode(catalog))
+    if catalog.growing and not derived.path(snapshot_name(catalog.digest)).exists():
+        derived.store(snapshot_name(catalog.digest), encode(catalog))
 
 
 def select(catalog: Catalog, snapshot: bytes) -> Catalog | None:
@@ -62,7 +62,7 @@ def _modified(shard: Shard) -> int:
 
 
 def _stored(storage: Storage, folders: Sequence[str], name: str) -> Iterator[bytes]:
-    if (data := machine.load(name)) is not None:
+    if (data := derived.load(name)) is not None:
         yield data
     for folder in folders:
         with suppress(NotFoundError):

@@ -8,9 +8,9 @@ from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
+from tokenstream.arguments import whole_number
 from tokenstream.catalog.filters import Share, parse_where
 from tokenstream.storage import urls
-from tokenstream.units import whole_number
 
 Url = str | os.PathLike[str]
 Location = Url | Iterable[Url]

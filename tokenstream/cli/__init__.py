@@ -20,7 +20,7 @@ from tokenstream.cli import (
     write,
 )
 from tokenstream.errors import TokenstreamError
-from tokenstream.terminal import printable
+from tokenstream.runtime.progress import printable
 
 app = typer.Typer(
     no_args_is_help=True,

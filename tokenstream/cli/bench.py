@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from tokenstream.arguments import format_size
 from tokenstream.cli.options import Quiet, StorageOptions, storage_options
-from tokenstream.terminal import progress_bar
-from tokenstream.units import format_size
+from tokenstream.runtime.progress import progress_bar
 
 
 def bench(

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from tokenstream.terminal import printable
-from tokenstream.units import format_size
+from tokenstream.arguments import format_size
+from tokenstream.runtime.progress import printable
 
 app = typer.Typer(rich_markup_mode=None)
 

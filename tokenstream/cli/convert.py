@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from tokenstream.arguments import format_size
 from tokenstream.cli import options
-from tokenstream.terminal import printable
-from tokenstream.units import format_size
+from tokenstream.runtime.progress import printable
 
 
 def convert(

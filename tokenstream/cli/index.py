@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tokenstream.cli.options import Cluster, Quiet, StorageOptions, Workers, storage_options
-from tokenstream.terminal import printable
+from tokenstream.runtime.progress import printable
 
 
 def index(
@@ -21,7 +21,7 @@ def index(
     options: StorageOptions = None,
 ) -> None:
     """Index shards that others wrote. Only new shards are scanned."""
-    from tokenstream.catalog import indexing
+    from tokenstream.tools import index as indexing
 
     report = indexing.index(
         url,

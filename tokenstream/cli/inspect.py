@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from tokenstream.arguments import format_size
 from tokenstream.cli.options import Quiet, StorageOptions, storage_options
-from tokenstream.terminal import printable
-from tokenstream.units import format_size
+from tokenstream.runtime.progress import printable
 
 if TYPE_CHECKING:
-    from tokenstream.catalog.inspection import Inspection
+    from tokenstream.tools.inspect import Inspection
 
 _BAR_WIDTH = 40
 _MOST_LISTED = 20

@@ -20,7 +20,7 @@ def publish(
     quiet: Quiet = False,
 ) -> None:
     """Add a data set to IPFS, pin it, and print its ipfs:// URL."""
-    from tokenstream.storage.publish import publish as add_and_pin
+    from tokenstream.tools.publish import publish as add_and_pin
 
     options = storage_options(storage_option)
     print(

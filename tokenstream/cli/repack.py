@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from tokenstream.arguments import format_size
 from tokenstream.cli.options import (
     Cluster,
     Overwrite,
@@ -12,8 +13,7 @@ from tokenstream.cli.options import (
     Workers,
     storage_options,
 )
-from tokenstream.terminal import printable
-from tokenstream.units import format_size
+from tokenstream.runtime.progress import printable
 
 
 def repack(
@@ -57,7 +57,7 @@ def repack(
     storage_option: StorageOptions = None,
 ) -> None:
     """Repack ASR data as a tarred set that NeMo loads."""
-    from tokenstream.writers.repack import repack
+    from tokenstream.tools.repack.job import repack
 
     if bool(input_cfg) == bool(manifest) or (tars and not manifest):
         raise typer.BadParameter("give either --input-cfg, or --manifest with any --tars")

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
+from tokenstream.arguments import format_size
 from tokenstream.cli.options import Cluster, Quiet, StorageOptions, Workers, storage_options
-from tokenstream.terminal import printable
-from tokenstream.units import format_size
+from tokenstream.runtime.progress import printable
 
 
 def verify(
@@ -19,7 +19,7 @@ def verify(
     options: StorageOptions = None,
 ) -> None:
     """Read every shard, and list the damaged ones. Exits with 1 if there are any."""
-    from tokenstream.catalog import verification
+    from tokenstream.tools import verify as verification
 
     report = verification.verify(
         sources,

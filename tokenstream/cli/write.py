@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from tokenstream.arguments import format_size
 from tokenstream.cli import options
-from tokenstream.terminal import printable
-from tokenstream.units import format_size
+from tokenstream.runtime.progress import printable
 
 _PARTS = "text, messages, prompt, input, completion, system, history or tools"
 
@@ -62,7 +62,7 @@ def write(
     continue after an interruption.
     """
     from tokenstream.storage import urls
-    from tokenstream.writers.tokenize import tokenize
+    from tokenstream.tools.tokenize.job import tokenize
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns about models we never load.
     summary = tokenize(

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenstream.arguments import whole_number
 from tokenstream.formats import npy
-from tokenstream.formats.encoding import EncodedSample, check_key, dump_json, encode_members
+from tokenstream.formats.samples.encode import EncodedSample, check_key, dump_json, encode_members
 from tokenstream.formats.token_files import narrow_codes
-from tokenstream.units import whole_number
 
 
 class Video(NamedTuple):

@@ -3,8 +3,8 @@
 import os
 from typing import NamedTuple
 
+from tokenstream.arguments import format_size, parse_size
 from tokenstream.errors import DamagedError
-from tokenstream.units import format_size, parse_size
 
 
 class Limit(NamedTuple):

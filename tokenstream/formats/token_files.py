@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenstream.errors import DataError
-from tokenstream.formats import limits, members, npy
-from tokenstream.formats.encoding import dump_json, to_numpy
+from tokenstream.formats import limits, npy
+from tokenstream.formats.samples import decode as members
+from tokenstream.formats.samples.encode import dump_json, to_numpy
 
 Codes = NDArray[np.int64]
 Tokens = Codes | dict[str, Codes] | list[Codes]

@@ -8,13 +8,13 @@ from typing import Any
 import torch.utils.data
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from tokenstream.arguments import whole_number
 from tokenstream.plan.lanes import Ranks
 from tokenstream.plan.position import Position
-from tokenstream.readers.dataset import Dataset
-from tokenstream.readers.planned import PlannedDataset
+from tokenstream.readers.base import Dataset
 from tokenstream.readers.samples import SampleDataset
+from tokenstream.readers.stream import PlannedDataset
 from tokenstream.readers.workers import Workers, unchanged
-from tokenstream.units import whole_number
 
 _ALWAYS_REPORTED = (
     "batches",

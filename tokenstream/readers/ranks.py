@@ -7,8 +7,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from tokenstream.arguments import whole_number
 from tokenstream.plan.lanes import Ranks
-from tokenstream.units import whole_number
 
 _proposals: Counter[str] = Counter()
 

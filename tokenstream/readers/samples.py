@@ -9,24 +9,24 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from tokenstream.arguments import whole_number
+from tokenstream.catalog.catalog import Run
 from tokenstream.catalog.listing import Shard, list_source
-from tokenstream.catalog.opening import Run
 from tokenstream.catalog.runs import SKIPPABLE, FetchedRun, RunReader
 from tokenstream.catalog.scanning import SampleStream
 from tokenstream.catalog.skipping import DEFAULT_MAX_SKIPPED, SkipPolicy
 from tokenstream.catalog.source import Location, Source, as_source
 from tokenstream.errors import DataError
-from tokenstream.formats import bf16_arrays, members
-from tokenstream.formats.bf16 import Profile
-from tokenstream.formats.description import describe
-from tokenstream.formats.manifest import digest
+from tokenstream.formats.bf16 import arrays as bf16_arrays
+from tokenstream.formats.bf16.container import Profile
+from tokenstream.formats.index.manifest import digest
+from tokenstream.formats.samples import decode as members
+from tokenstream.formats.samples.describe import describe
 from tokenstream.plan.shuffle import permutation
-from tokenstream.readers.batch import to_tensor
-from tokenstream.readers.dataset import Dataset, worker_slot
+from tokenstream.readers.base import Dataset, to_tensor, worker_slot
 from tokenstream.readers.ranks import agree, can_agree
+from tokenstream.runtime.threads import map_ahead
 from tokenstream.storage import Storage, urls
-from tokenstream.threads import map_ahead
-from tokenstream.units import whole_number
 
 T = TypeVar("T")
 Decoder = Callable[[str, bytes], Any]

@@ -7,8 +7,8 @@ import torch.utils.data
 
 from tokenstream.plan.lanes import Ranks
 from tokenstream.plan.position import Position
-from tokenstream.readers.dataset import shared_integers, worker_slot
-from tokenstream.readers.planned import PlannedDataset
+from tokenstream.readers.base import shared_integers, worker_slot
+from tokenstream.readers.stream import PlannedDataset
 
 _SHARED_OPTIONS = (
     "num_workers",

@@ -5,10 +5,10 @@ from collections.abc import Generator
 from contextlib import closing
 
 from tokenstream.errors import DamagedError, NotFoundError
+from tokenstream.runtime.threads import map_ahead
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Backend, FileInfo, Reply
 from tokenstream.storage.retry import Backoff, Effort, Fault
-from tokenstream.threads import map_ahead
 
 log = logging.getLogger(__name__)
 

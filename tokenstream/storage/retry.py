@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from tokenstream.errors import DamagedError, StorageError
-from tokenstream.threads import Counters
+from tokenstream.runtime.counters import Counters
 
 T = TypeVar("T")
 

@@ -8,17 +8,17 @@ from contextlib import contextmanager
 from functools import partial
 from typing import IO, Any, BinaryIO
 
-from tokenstream import memory
 from tokenstream.errors import DamagedError, NotFoundError, TokenstreamError
-from tokenstream.storage import backends, local, urls
+from tokenstream.runtime import memory
+from tokenstream.runtime.counters import Counters
+from tokenstream.storage import local, registry, urls
 from tokenstream.storage.backend import Backend, FileInfo, PendingFile
-from tokenstream.storage.cache import Cache
+from tokenstream.storage.cache.ranges import Cache
 from tokenstream.storage.download import Download
 from tokenstream.storage.pending import LocalFile, SpooledFile
 from tokenstream.storage.retry import WRONG_BYTES_TRIES, DeniedError, Effort, timeout_seconds
 from tokenstream.storage.secrecy import cut_chain, scrub
 from tokenstream.storage.seekable import RangeFile
-from tokenstream.threads import Counters
 
 Check = Callable[[bytes], object]
 Files = list[FileInfo]
@@ -232,7 +232,7 @@ class Storage:
         try:
             key = (os.getpid(), urls.protocol(url) + ("::" if "::" in url else ""))
             if key not in self._backends:
-                self._backends[key] = backends.backend_for(url, self._options)
+                self._backends[key] = registry.backend_for(url, self._options)
             yield self._backends[key], url, effort
         except (TokenstreamError, ValueError, TypeError) as error:
             if len(error.args) == 1:

@@ -20,13 +20,19 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from tokenstream import fanout
 from tokenstream.errors import NotFoundError, StorageError
-from tokenstream.formats.manifest import INDEX_FOLDER, Manifest, ShardEntry, digest, index_name
+from tokenstream.formats.index.manifest import (
+    INDEX_FOLDER,
+    Manifest,
+    ShardEntry,
+    digest,
+    index_name,
+)
+from tokenstream.runtime import processes
+from tokenstream.runtime.threads import map_ahead
 from tokenstream.storage import Storage, urls
-from tokenstream.threads import map_ahead
+from tokenstream.writers.folder import Output
 from tokenstream.writers.lease import lease
-from tokenstream.writers.output import Output
 
 # Files whose names start like this last only until the job is finished.
 SCRATCH = f"{INDEX_FOLDER}/job-"
@@ -59,12 +65,14 @@ class Job:
         executor: Executor | None = None,
         cluster: str | None = None,
     ) -> None:
-        fanout.check_options(workers, executor, cluster)
+        processes.check_options(workers, executor, cluster)
         self._storage, self.output = storage, Output(storage, url)
         self.url = self.output.url
         if executor is None and urls.protocol(self.url) == "memory":
             workers = 1  # No other process would see the files.
-        self._fan_out = partial(fanout.fan_out, workers=workers, executor=executor, cluster=cluster)
+        self._fan_out = partial(
+            processes.fan_out, workers=workers, executor=executor, cluster=cluster
+        )
 
     def exclusive(self) -> AbstractContextManager[None]:
         """Others that ask for this folder wait, so look at what it holds again once inside."""

@@ -13,10 +13,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tokenstream.catalog import machine
 from tokenstream.errors import ExistsError, NotFoundError, StorageError
-from tokenstream.formats.manifest import checksum
+from tokenstream.formats.index.manifest import checksum
 from tokenstream.storage import Storage, urls
+from tokenstream.storage.cache import derived
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def lease(storage: Storage, folder: str) -> Iterator[None]:
         log.warning(
             "Another run holds %s. Waiting until it ends or is found dead.", urls.redact(url)
         )
-    with machine.lock(lock):
+    with derived.lock(lock):
         holder = _machine_name(lock)
         _acquire(storage, url, holder)
         released = threading.Event()
@@ -60,9 +60,9 @@ def lease(storage: Storage, folder: str) -> Iterator[None]:
 
 def _machine_name(lock: str) -> str:
     """The same for every process that shares the lock, and for no other."""
-    name = machine.load(f"locks/{lock}.name")
+    name = derived.load(f"locks/{lock}.name")
     if not name:
-        machine.store(f"locks/{lock}.name", name := secrets.token_hex(8).encode())
+        derived.store(f"locks/{lock}.name", name := secrets.token_hex(8).encode())
     return name.decode()
 
 

@@ -8,7 +8,7 @@ import zstandard
 
 from tokenstream.errors import StorageError
 from tokenstream.formats import tar
-from tokenstream.formats.encoding import EncodedSample
+from tokenstream.formats.samples.encode import EncodedSample
 from tokenstream.storage import Storage, urls
 from tokenstream.writers.series import StoredShard
 

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenstream.formats.encoding import dump_json, narrow_tokens, to_numpy
+from tokenstream.arguments import whole_number
+from tokenstream.formats.samples.encode import dump_json, narrow_tokens, to_numpy
 from tokenstream.plan.best_fit import BestFitPass, plan_windows
 from tokenstream.plan.windows import PADDING, Runs
-from tokenstream.units import whole_number
-from tokenstream.writers.codec import UNLIMITED
 from tokenstream.writers.series import StoredShard
 from tokenstream.writers.shards import ShardWriter
+from tokenstream.writers.speech.video_shards import UNLIMITED
 
 ROWS_PER_SHARD = 1024
 

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import xxhash
 
+from tokenstream.arguments import parse_size, whole_number
 from tokenstream.formats import compression, tar
-from tokenstream.formats.description import SampleInfo
-from tokenstream.formats.encoding import EncodedSample
-from tokenstream.formats.index import BLOCK_SIZE, IndexBuilder
-from tokenstream.formats.manifest import ShardEntry, index_name
-from tokenstream.formats.table import Block
+from tokenstream.formats.index.builder import BLOCK_SIZE, IndexBuilder
+from tokenstream.formats.index.manifest import ShardEntry, index_name
+from tokenstream.formats.index.table import Block
+from tokenstream.formats.samples.describe import SampleInfo
+from tokenstream.formats.samples.encode import EncodedSample
+from tokenstream.runtime.threads import ThreadPool, usable_cores
 from tokenstream.storage import PendingFile, Storage, urls
-from tokenstream.threads import ThreadPool, usable_cores
-from tokenstream.units import parse_size, whole_number
 
 FORMATS = ("tar.zst", "tar")
 # On tokens, level 3 saves at most a few per cent over level 1, and is slower to write and to read.

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any
 
-from tokenstream.formats import encoding
-from tokenstream.formats.bf16 import Profile
+from tokenstream.arguments import whole_number
+from tokenstream.formats.bf16.container import Profile
+from tokenstream.formats.samples import encode as encoding
 from tokenstream.storage import Storage, urls
-from tokenstream.units import whole_number
-from tokenstream.writers.output import Output
+from tokenstream.writers.folder import Output
 from tokenstream.writers.series import DEFAULT_LEVEL, ShardSeries, StoredShard
 
 

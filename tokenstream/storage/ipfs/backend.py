@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from tokenstream.errors import DamagedError, DataError, NotFoundError
+from tokenstream.runtime.threads import map_ahead
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Backend, FileInfo, Reply
 from tokenstream.storage.ipfs import unixfs
@@ -14,7 +15,6 @@ from tokenstream.storage.ipfs.cid import CID, RAW
 from tokenstream.storage.ipfs.gateways import Archive, Gateways
 from tokenstream.storage.ipfs.unixfs import Link, Node
 from tokenstream.storage.retry import Effort
-from tokenstream.threads import map_ahead
 
 _NODE_MEMORY = 64 * 2**20
 _BYTES_PER_LINK = 300

@@ -7,7 +7,8 @@ from contextlib import closing, suppress
 from typing import Any
 
 from tokenstream.errors import StorageError
-from tokenstream.storage import urls, web
+from tokenstream.storage import urls
+from tokenstream.storage.http import client as web
 from tokenstream.storage.ipfs.cid import CID, IDENTITY, read_varint
 from tokenstream.storage.ipfs.discovery import find_gateways
 from tokenstream.storage.retry import Backoff, Effort, Fault, Unreachable, WrongBytes

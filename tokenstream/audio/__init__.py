@@ -1,0 +1,1 @@
+"""Clips: finding, fetching and decoding them. No torch."""

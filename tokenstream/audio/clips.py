@@ -1,0 +1,173 @@
+"""A corpus's clips, each with its text and the place of its audio.
+
+They are worked out once for each machine and kept in a file in the cache. Only two numbers for
+each clip stay in memory: its duration, and where its record ends in that file.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import json
+import os
+import shutil
+import tempfile
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from tokenstream.audio.nemo.manifest import json_line
+from tokenstream.errors import DataError, StorageError
+from tokenstream.storage import Storage, urls
+from tokenstream.storage.cache import derived
+
+_VERSION = 1
+
+
+class Member(NamedTuple):
+    """Where a file lies in a shard."""
+
+    shard: int
+    offset: int  # in a plain tar; in the block of a seekable tar.zst; else in the run
+    size: int
+    checksum: int
+    run: int = 0
+    block_start: int = 0  # These three only in a seekable tar.zst.
+    block_size: int = 0
+    block_plain_size: int = 0
+
+
+class Clip(NamedTuple):
+    key: str
+    text: str | None
+    meta: dict[str, Any]
+    offset: float
+    duration: float
+    audio: Member | str  # or a loose file's URL
+
+
+class LeftOut(NamedTuple):
+    """Lines or files that give no clip. With a `fault`, that is an error unless it is allowed."""
+
+    counter: str
+    fault: str | None = None
+    amount: int = 1
+
+
+class ClipTable:
+    """The file holds a JSON record for each clip, the two columns, a JSON summary and its size."""
+
+    def __init__(self, name: str, find: Callable[[], Iterator[Clip | LeftOut]]) -> None:
+        """`name` must change whenever what `find` gives may."""
+        self._name, self._find = f"clips/{name}.v{_VERSION}", find
+        self._open()
+
+    def __len__(self) -> int:
+        return len(self.durations)
+
+    def clip(self, number: int) -> Clip:
+        start, end = self._edges[number : number + 2].tolist()
+        try:
+            record = self._read(start, end)
+        except FileNotFoundError:  # The cache was cleared, or this is another machine.
+            self._open(self.digest)
+            record = self._read(start, end)
+        clip = Clip(*json.loads(record))
+        return clip if isinstance(clip.audio, str) else clip._replace(audio=Member(*clip.audio))
+
+    def _read(self, start: int, end: int) -> bytes:
+        # Opened for each read, so that any number of tables, threads and forks hold no file.
+        with open(self._path, "rb", buffering=0) as file:
+            file.seek(start)
+            return file.read(end - start)
+
+    def _write(self, path: Path) -> None:
+        with Storage().create(str(path)) as file:
+            for data in _encode(self._find()):
+                file.write(data)
+
+    def _open(self, expected: str | None = None) -> None:
+        path = derived.path(self._name)
+        with derived.lock(self._name):
+            if not (found := _load(path)):
+                try:
+                    self._write(path)
+                except StorageError:
+                    self._write(path := _spare_folder(os.getpid()) / self._name)
+                found = _load(path)
+        if not found or expected not in (None, found[0]["digest"]):
+            raise DataError(
+                f"The list of clips in {path} was removed while in use, and the data is no longer "
+                "the same. Make the data set again."
+            )
+        summary, self._edges, self.durations = found
+        self._path = path
+        self.digest: str = summary["digest"]  # of the clips' audio, spans and texts
+        self.counts: dict[str, int] = summary["counts"]
+        self.fault: str | None = summary["fault"]  # the first
+
+
+def _encode(found: Iterator[Clip | LeftOut]) -> Iterator[bytes]:
+    edges, durations = array("q", [0]), array("d")
+    counts: Counter[str] = Counter()
+    content, fault, records = xxhash.xxh3_64(), None, []
+    for clip in found:
+        if isinstance(clip, LeftOut):
+            counts[clip.counter] += clip.amount
+            fault = fault or clip.fault
+            continue
+        counts["clips_without_text"] += clip.text is None
+        sound = urls.name(clip.audio) if isinstance(clip.audio, str) else clip.audio.checksum
+        identity = f"{sound} {clip.offset!r} {clip.duration!r} {clip.text or ''}\0"
+        content.update(identity.encode(errors="surrogatepass"))
+        records.append(json_line(clip))
+        edges.append(edges[-1] + len(records[-1]))
+        durations.append(clip.duration)
+        if len(records) == 1000:
+            yield b"".join(records)
+            records = []
+    columns = edges.tobytes() + durations.tobytes()
+    summary = json_line(
+        {
+            "clips": len(durations),
+            "columns": xxhash.xxh3_64_hexdigest(columns),
+            "digest": content.hexdigest(),
+            "counts": counts,
+            "fault": fault,
+        }
+    )
+    yield from (b"".join(records), columns, summary, len(summary).to_bytes(4, "little"))
+
+
+def _load(path: Path) -> tuple[dict[str, Any], Any, Any] | None:
+    """The summary, the records' edges and the durations. None if the file is absent or damaged."""
+    with suppress(OSError, ValueError, KeyError, TypeError), open(path, "rb") as file:
+        end = file.seek(-4, os.SEEK_END)
+        summary_size = int.from_bytes(file.read(), "little")
+        end = file.seek(end - summary_size)
+        summary = json.loads(file.read(summary_size))
+        start = file.seek(end - 16 * summary["clips"] - 8)
+        columns = file.read(end - start)
+        edges = np.frombuffer(columns, np.int64, summary["clips"] + 1)
+        if xxhash.xxh3_64_hexdigest(columns) == summary["columns"] and edges[-1] == start:
+            return summary, edges, np.frombuffer(columns, np.float64, offset=edges.nbytes)
+    return None
+
+
+@functools.cache
+def _spare_folder(pid: int) -> Path:
+    """For when the cache cannot be written."""
+    folder = tempfile.mkdtemp(prefix="tokenstream-")
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == pid:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return Path(folder)

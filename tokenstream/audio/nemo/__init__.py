@@ -1,0 +1,1 @@
+"""NeMo's configs, manifests and tarred sets."""

@@ -1,0 +1,241 @@
+"""From the ways to name a NeMo set (a folder, patterns, an `input_cfg`) to its files."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tokenstream.audio.nemo import manifest as nemo
+from tokenstream.audio.nemo.config import Corpus, Group, paired, parse_input_cfg, path_list
+from tokenstream.catalog.listing import list_folder
+from tokenstream.errors import DataError, NotFoundError, StorageError
+from tokenstream.formats.index.manifest import MANIFEST_NAME, MARKER_NAME
+from tokenstream.runtime.threads import map_ahead
+from tokenstream.storage import FileInfo, Storage, urls
+
+MISSING = -1  # The size of a tar that does not exist.
+
+_STAT_THREADS = 16
+_WEB = ("http://", "https://")
+_MANIFEST = re.compile(r"\.jsonl?(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
+_TAR = re.compile(r"\.(tar(\.\w+)?|tgz)$", re.IGNORECASE)
+_YAML = re.compile(r"\.ya?ml$", re.IGNORECASE)
+_SHARD = re.compile(r"(audio|shard)\D*\d+$")
+_SHARDED_MANIFEST = re.compile(r"manifest_\d+\.")
+
+
+@dataclass(frozen=True)
+class CorpusFiles:
+    manifests: tuple[FileInfo, ...]
+    tars: tuple[FileInfo, ...]
+
+    def lines(self, storage: Storage) -> Iterator[tuple[int, nemo.Line]]:
+        """Every line, with the number of its manifest."""
+        for number, manifest in enumerate(self.manifests):
+            for line in nemo.read_manifest(storage.stream(manifest.url), urls.redact(manifest.url)):
+                yield number, line
+
+    def place(self, manifest: int, line: nemo.Line) -> str:
+        return f"{urls.redact(self.manifests[manifest].url)}, line {line.number}"
+
+
+def describe(storage: Storage, *, manifest: object, tars: object, input_cfg: object) -> Group:
+    """The tree that the arguments `manifest` and `tars`, or `input_cfg`, stand for."""
+    if input_cfg is not None:
+        if manifest is not None or tars is not None:
+            raise ValueError("Give input_cfg, or a manifest with its tars, and not both.")
+        return parse_input_cfg(
+            input_cfg,
+            locate=lambda path, config: _locate(storage, path, config),
+            fetch=lambda url: ([storage.read(url)], urls.redact(url)),
+        )
+    if manifest is None:
+        raise ValueError("Give input_cfg, or a manifest (with tars, unless it names loose files).")
+    tar_paths = () if tars is None else path_list(tars, "tars")
+    return Group(paired(path_list(manifest, "manifest"), tar_paths))
+
+
+def recognise(storage: Storage, locations: Sequence[str]) -> Group | None:
+    """The NeMo sets in folders, manifests or YAML files. None when `locations` are not those."""
+    found = [_recognise(storage, url) for url in locations]
+    groups = tuple(group for group in found if group)
+    if groups and len(groups) < len(found):
+        raise ValueError(
+            f"{urls.redact(locations[found.index(None)])} is not a NeMo set, unlike others in the "
+            "list. To read different kinds together, use a Mix."
+        )
+    return Group(groups) if groups else None
+
+
+def _recognise(storage: Storage, url: str) -> Group | None:
+    name = urls.name(url)
+    if _YAML.search(name):
+        return describe(storage, manifest=None, tars=None, input_cfg=url)
+    if _MANIFEST.search(name) and name != MANIFEST_NAME:
+        folder = urls.parent(url)
+        folder = urls.parent(folder) if urls.name(folder) == nemo.SHARDED_MANIFESTS else folder
+        # Other archives may lie beside a manifest of loose files.
+        tars = _visible(storage.glob(_all_in(folder)), _TAR)
+        own = [tar for tar in tars if _stem(tar) == _stem(url)]
+        return Group(Corpus((url,), tuple(own or (t for t in tars if _SHARD.match(_stem(t))))))
+    if _TAR.search(name) or name == MANIFEST_NAME:
+        return None
+    folders = [url] if os.path.isdir(url) else urls.expand_braces(nemo.with_braces(url))
+    files = [file for folder in folders for file in _below(storage, folder)]
+    corpora = _corpora_in(storage, files)
+    return Group(tuple(Group(corpus) for corpus in corpora)) if corpora else None
+
+
+def _all_in(folder: str) -> str:
+    return urls.join(glob.escape(folder) if urls.is_local(folder) else folder, "*")
+
+
+def _below(storage: Storage, folder: str) -> list[FileInfo]:
+    if urls.has_glob(folder) and not os.path.isdir(folder):
+        return storage.glob(urls.join(folder, "**"))
+    try:
+        files = storage.list(folder)
+    except StorageError:
+        if not folder.startswith(_WEB):
+            raise
+        return []  # A web server that cannot list may still serve an indexed data set.
+    return [file for file in files if "/." not in "/" + urls.relative(file.url, folder)]
+
+
+def _corpora_in(storage: Storage, files: list[FileInfo]) -> list[Corpus]:
+    """One for each folder that holds tars and their manifests, such as NeMo's bucket folders."""
+    for file in files:
+        if urls.name(file.url) == MARKER_NAME:
+            list_folder(storage, urls.parent(file.url))  # Raises for an unfinished one.
+    tars, manifests = defaultdict(list), defaultdict(list)
+    for url in _visible(files, _TAR):
+        tars[urls.parent(url)].append(url)
+    for url in _visible(files, _MANIFEST):
+        manifests[urls.parent(url)].append(url)
+    corpora, unlisted = [], []
+    for folder, its_tars in tars.items():
+        beside, stems = manifests[folder], {_stem(tar) for tar in its_tars}
+        named = [url for url in beside if "manifest" in urls.name(url).lower()]
+        chosen = (
+            [url for url in beside if _stem(url) == _stem(nemo.COMBINED_MANIFEST)][:1]
+            or manifests[urls.join(folder, nemo.SHARDED_MANIFESTS)]
+            or [url for url in beside if _SHARDED_MANIFEST.match(urls.name(url))]
+            or [url for url in beside if _stem(url) in stems and ".jsonl" in urls.name(url)]
+        )
+        if not chosen and all(stem.startswith("audio_") for stem in stems):
+            if len(named) > 1:
+                raise DataError(
+                    f"{urls.redact(folder)} holds several manifests: "
+                    f"{', '.join(map(urls.name, named))}. Choose one with manifest= and tars=."
+                )
+            chosen = named
+        if chosen:
+            corpora.append(Corpus(tuple(chosen), tuple(its_tars)))
+        else:
+            unlisted.append(folder)
+    if corpora and unlisted:
+        raise DataError(
+            f"{urls.redact(unlisted[0])} holds tars and no manifest, unlike the folders beside it. "
+            "Add its manifest, or name the sets to read with input_cfg=."
+        )
+    return corpora
+
+
+def find_files(storage: Storage, corpus: Corpus) -> CorpusFiles:
+    """The files of a corpus. A tar that does not exist has the size MISSING."""
+    manifests = _expand(storage, corpus.manifests, _MANIFEST)
+    tars = _expand(storage, corpus.tars, _TAR)
+    absent = [manifest for manifest in manifests if manifest.size == MISSING]
+    if tars and all(tar.size == MISSING for tar in tars):
+        absent += tars
+    if absent:
+        others = f", nor do {len(absent) - 1} more of the files named" if len(absent) > 1 else ""
+        raise NotFoundError(
+            f"{urls.redact(absent[0].url)} does not exist{others}. Check the path or pattern."
+        )
+    return CorpusFiles(tuple(manifests), tuple(tars))
+
+
+def _expand(storage: Storage, patterns: Sequence[str], kind: re.Pattern[str]) -> list[FileInfo]:
+    wanted = [
+        urls.normalize(url)
+        for pattern in patterns
+        for url in urls.expand_braces(nemo.with_braces(pattern))
+    ]
+
+    def stat(url: str) -> FileInfo | None:
+        return storage.stat(url) if urls.is_local(url) or not urls.has_glob(url) else None
+
+    found: dict[str, FileInfo] = {}
+    unpadded: dict[str, dict[str, FileInfo]] = {}
+    for url, info in zip(wanted, map_ahead(stat, wanted, threads=_STAT_THREADS), strict=True):
+        if info:
+            files = [info]
+        elif urls.has_glob(url):
+            files = _in_order(storage.glob(url))
+        elif not kind.search(urls.name(url)):
+            below = _in_order(storage.list(url))
+            files = [file for file in below if kind.search(urls.name(file.url))]
+        elif url.startswith(_WEB) or (len(wanted) == 1 and url in patterns):
+            files = []
+        else:  # Older repacking scripts wrote shard_{0..9}.tar for shard_00000.tar and so on.
+            folder = urls.parent(url)
+            if folder not in unpadded:
+                unpadded[folder] = {_unpadded(file.url): file for file in storage.list(folder)}
+            match = unpadded[folder].get(_unpadded(url))
+            files = [match] if match else []
+        found.update((file.url, file) for file in files or [FileInfo(url, MISSING, "")])
+    return list(found.values())
+
+
+def _locate(storage: Storage, path: str, config: str | None) -> str:
+    """A relative path starts from the working folder, as in NeMo, or else from its YAML file's."""
+    if config is None or urls.protocol(path) or os.path.isabs(os.path.expanduser(path)):
+        return path if urls.protocol(path) else urls.normalize(path)
+    first = urls.normalize(urls.expand_braces(nemo.with_braces(path))[0])
+    if urls.is_local(config) and (os.path.exists(first) or storage.glob(first)):
+        return urls.normalize(path)
+    return beside(config, path)
+
+
+def beside(file: str, path: str) -> str:
+    """Where `path` leads from the folder of `file`."""
+    url = urls.parent(file)
+    for part in path.split("/"):
+        url = urls.parent(url) if part == ".." else urls.join(url, "" if part == "." else part)
+    return url
+
+
+def loose_url(manifest: str, path: str) -> str:
+    """The file that a line names. As in NeMo, the manifest's folder has the first say."""
+    if urls.protocol(path):
+        return path
+    if os.name != "nt" and not os.path.exists(path):
+        path = path.replace("\\", "/")
+    if os.path.isabs(os.path.expanduser(path)):
+        return urls.normalize(path)
+    url = beside(manifest, path)
+    from_working_folder = urls.is_local(url) and not os.path.exists(url) and os.path.exists(path)
+    return urls.normalize(path) if from_working_folder else url
+
+
+def _visible(files: list[FileInfo], kind: re.Pattern[str]) -> list[str]:
+    return [file.url for file in _in_order(files) if kind.search(urls.name(file.url))]
+
+
+def _in_order(files: list[FileInfo]) -> list[FileInfo]:
+    """Without hidden files, and with audio_2 before audio_10, as a pattern would give them."""
+    shown = [file for file in files if not urls.name(file.url).startswith(".")]
+    return sorted(shown, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), file.url))
+
+
+def _unpadded(url: str) -> str:
+    return re.sub(r"(?<!\d)0+(?=\d[^/]*$)", "", url)
+
+
+def _stem(url: str) -> str:
+    return _MANIFEST.sub("", _TAR.sub("", urls.name(url)))

@@ -1,0 +1,1 @@
+"""The lossless bf16 codec."""

@@ -1,0 +1,1 @@
+"""The manifest, the index file and each run's table."""

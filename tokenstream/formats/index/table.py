@@ -1,0 +1,163 @@
+"""A run's table: where its blocks, members and arrays lie. It is an npz in a zstd frame."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+
+from tokenstream.errors import DamagedError, check_version
+from tokenstream.formats import compression, limits, npy
+from tokenstream.formats.samples.describe import ArrayKind, SampleInfo
+
+VERSION = 1
+
+Integers = NDArray[np.int64]
+
+
+class Block(NamedTuple):
+    offset: int  # of its stored bytes, from the start of the run
+    size: int
+    plain_size: int
+    checksum: int  # of its plain bytes
+    # Each sample, after the number to add to its members' offsets to get offsets in the block.
+    samples: Sequence[tuple[int, SampleInfo]]
+
+
+class Arrays(NamedTuple):
+    """One field's arrays in a run, at most one for each sample, in stored order."""
+
+    sample: Integers
+    member: Integers
+    kind: Integers  # into `RunTable.kinds`
+    offset: Integers  # in the block; of use where the kind's storage is "raw"
+    shape: Integers  # [arrays, most axes], padded on the left with 1
+
+
+def encode_table(blocks: Sequence[Block]) -> bytes:
+    placed = [pair for block in blocks for pair in block.samples]
+    samples = [sample for _, sample in placed]
+    members = [member for sample in samples for member in sample.members]
+    arrays = [array for member in members for array in member.arrays]
+    extensions: dict[str, int] = {}
+    kinds: dict[ArrayKind, int] = {}
+    columns = {
+        "block_offset": [block.offset for block in blocks],
+        "block_size": [block.size for block in blocks],
+        "block_plain_size": [block.plain_size for block in blocks],
+        "block_checksum": [block.checksum for block in blocks],
+        "block_samples": [len(block.samples) for block in blocks],
+        "sample_members": [len(sample.members) for sample in samples],
+        "member_extension": [extensions.setdefault(m.extension, len(extensions)) for m in members],
+        "member_offset": [origin + m.offset for origin, sample in placed for m in sample.members],
+        "member_size": [member.size for member in members],
+        "member_checksum": [member.checksum for member in members],
+        "member_arrays": [len(member.arrays) for member in members],
+        "array_kind": [kinds.setdefault(array.kind, len(kinds)) for array in arrays],
+        "array_offset": [array.offset for array in arrays],
+        "array_shape": [length for array in arrays for length in array.shape],
+    }
+    texts = {
+        "header": {"version": VERSION, "extensions": list(extensions), "kinds": list(kinds)},
+        "keys": [sample.key for sample in samples],
+        "meta": [s.meta for s in samples] if any(s.meta for s in samples) else None,
+    }
+    entries = [
+        (name, np.frombuffer(json.dumps(value, separators=(",", ":")).encode(), np.uint8))
+        for name, value in texts.items()
+    ]
+    for name, values in columns.items():
+        column = np.array(values, np.uint64)
+        entries.append((name, column.astype(np.min_scalar_type(column.max(initial=0)))))
+    return compression.compress_frame(npy.write_npz(entries), level=1)
+
+
+class RunTable:
+    """A decoded table. Samples and members are numbered from the start of the run."""
+
+    def __init__(self, frame: bytes | memoryview, what: str) -> None:
+        try:
+            size = zstandard.frame_content_size(frame)
+        except zstandard.ZstdError:
+            size = -1
+        if size < 0:
+            raise DamagedError(f"{what} is damaged. Restore it from a copy.")
+        limits.INDEX.check(size, what)
+        stored = npy.read_npz(compression.decompress_frame(frame, size, what), what)
+        self._columns = {name: array.load(what) for name, array in stored.items()}
+        header = self._json("header") if "header" in stored else {}
+        check_version(what, header.get("version"), VERSION)
+        self.extensions: list[str] = header["extensions"]
+        self.kinds = [ArrayKind(*kind) for kind in header["kinds"]]
+        self.block_offset: list[int] = self._columns["block_offset"].tolist()
+        self.block_size: list[int] = self._columns["block_size"].tolist()
+        self.block_plain_size: list[int] = self._columns["block_plain_size"].tolist()
+        self.block_checksum: list[int] = self._columns["block_checksum"].tolist()
+        self.member_extension = self._columns["member_extension"]
+        self.member_offset = self._columns["member_offset"]  # in the sample's block
+        self.member_size = self._columns["member_size"]
+        self.member_checksum = self._columns["member_checksum"]
+        self.sample_count = len(self._columns["sample_members"])
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return list(self._json("keys"))
+
+    @cached_property
+    def meta(self) -> list[dict[str, Any]]:
+        """Each sample's scalar metadata."""
+        return [row or {} for row in self._json("meta") or [None] * self.sample_count]
+
+    @cached_property
+    def sample_block(self) -> Integers:
+        return self._owners("block_samples")
+
+    @cached_property
+    def member_sample(self) -> Integers:
+        return self._owners("sample_members")
+
+    def block_range(self, block: int) -> range:
+        """The samples of a block."""
+        return range(*np.searchsorted(self.sample_block, [block, block + 1]).tolist())
+
+    def sample_members(self, sample: int) -> list[tuple[str, int, int]]:
+        """Each member's extension, offset in the block and size."""
+        return self._members_by_sample[sample]
+
+    @cached_property
+    def _members_by_sample(self) -> list[list[tuple[str, int, int]]]:
+        extensions = [self.extensions[number] for number in self.member_extension.tolist()]
+        rows = zip(extensions, self.member_offset.tolist(), self.member_size.tolist(), strict=True)
+        return [list(islice(rows, count)) for count in self._columns["sample_members"].tolist()]
+
+    def member_name(self, member: int) -> str:
+        extension = self.extensions[self.member_extension[member]]
+        return f"{self.keys[self.member_sample[member]]}.{extension}"
+
+    def arrays(self, field: str) -> Arrays:
+        kind = self._columns["array_kind"].astype(np.int64)
+        ndim = np.array([k.ndim for k in self.kinds], np.int64)[kind]
+        rows = np.flatnonzero(np.array([k.field == field for k in self.kinds], bool)[kind])
+        member = self._owners("member_arrays")[rows]
+        sample = self.member_sample[member]
+        first = np.flatnonzero(np.diff(sample, prepend=-1))  # Two members may share a field name.
+        rows, member, sample = rows[first], member[first], sample[first]
+        shape_end, ndim = np.cumsum(ndim)[rows], ndim[rows]
+        shape = np.ones((len(rows), int(ndim.max(initial=1))), np.int64)
+        for back in range(1, shape.shape[1] + 1):
+            has_axis = ndim >= back
+            shape[has_axis, -back] = self._columns["array_shape"][shape_end[has_axis] - back]
+        offset = self.member_offset[member].astype(np.int64)
+        offset += self._columns["array_offset"][rows].astype(np.int64)
+        return Arrays(sample, member, kind[rows], offset, shape)
+
+    def _owners(self, counts: str) -> Integers:
+        column = self._columns[counts].astype(np.int64)
+        return np.repeat(np.arange(len(column)), column)
+
+    def _json(self, name: str) -> Any:
+        return json.loads(self._columns[name].tobytes())

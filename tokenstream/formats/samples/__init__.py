@@ -1,0 +1,1 @@
+"""WebDataset samples: their keys, their members, and what an index says of them."""

@@ -1,0 +1,285 @@
+"""Samples to tar bytes. Whatever would not read back as it was given is refused."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenstream.errors import DataError
+from tokenstream.formats import limits, npy, tar
+from tokenstream.formats.bf16 import arrays as bf16_arrays
+from tokenstream.formats.bf16.container import Profile
+from tokenstream.formats.samples import decode as members
+from tokenstream.formats.samples import keys as grouping
+from tokenstream.formats.samples.describe import (
+    SAMPLE_PAYLOAD,
+    ArrayInfo,
+    ArrayKind,
+    MemberInfo,
+    SampleInfo,
+    array_payload,
+    describe,
+    scalar_meta,
+)
+
+TOKENS = "tokens"
+LOSS_MASK = "loss_mask"
+
+Bf16Mode = str | Profile  # "plain", "fast", or the profile to code with
+
+_SIMPLE_KEY = re.compile(r"[0-9A-Za-z][0-9A-Za-z_-]*")
+_UINT8, _UINT16, _UINT32 = np.dtype("u1"), np.dtype("<u2"), np.dtype("<u4")
+_IMAGE_TYPES = ("jpg", "jpeg", "png", "ppm", "pgm", "pbm", "tiff", "tif")
+_SURELY_SMALL = 1 << 20
+
+
+class EncodedSample(NamedTuple):
+    data: bytes  # whole tar members
+    info: SampleInfo  # with offsets into `data`
+
+
+def encode_tokens(
+    key: str,
+    ids: Any,
+    *,
+    loss_mask: Any = None,
+    meta: Mapping[str, Any] | None = None,
+    extras: Mapping[str, Any] | None = None,
+    bf16: Bf16Mode = "plain",
+) -> EncodedSample:
+    """`<key>.npz`, holding `tokens` and, where given, `loss_mask`, the extras and `_meta`."""
+    check_key(key)
+    tokens = narrow_tokens(ids, key)
+    arrays = [(TOKENS, tokens)]
+    if loss_mask is not None:
+        arrays.append((LOSS_MASK, _mask(loss_mask, tokens, key)))
+    if extras:
+        checked = [(name, _extra(name, value, tokens, key)) for name, value in extras.items()]
+        # An empty list has no dtype of its own, and NumPy's guess would widen every other sample's.
+        arrays += [(name, a) for name, a in checked if len(a) or hasattr(extras[name], "dtype")]
+    scalars = None
+    if meta is not None:
+        if not isinstance(meta, Mapping):
+            raise TypeError(f"Sample {key!r}: meta must be a dict, not {type(meta).__name__}")
+        text = dump_json(dict(meta), key)
+        arrays.append(("_meta", np.frombuffer(text, np.uint8)))
+        scalars = scalar_meta(json.loads(text)) or None
+    if extras:
+        return encode_sample({"__key__": key, "npz": dict(arrays)}, bf16=bf16)
+
+    specs, values = [], []
+    for name, array in arrays:
+        specs.append((name, array.dtype, array.shape))
+        values.append(array.tobytes())
+    layout, member, padding, payload = _token_member(*specs)
+    if layout.size > _SURELY_SMALL:
+        limits.MEMBER.check(layout.size, f"The member {key + '.npz'!r}")
+    head = tar.header(key + ".npz", layout.size)
+    if len(head) != tar.RECORD:
+        member = member._replace(offset=len(head))
+    data = b"".join([head, *layout.parts(values), padding])
+    return EncodedSample(data, SampleInfo(key, (member,), scalars, payload))
+
+
+@lru_cache(maxsize=8192)
+def _token_member(
+    *arrays: tuple[str, np.dtype[Any], tuple[int, ...]],
+) -> tuple[npy.NpzLayout, MemberInfo, bytes, int]:
+    """All of a document that depends only on its length, including what `describe` would find."""
+    layout = npy.NpzLayout(arrays)
+    infos = tuple(
+        ArrayInfo(ArrayKind(name, dtype.str, len(shape), "raw"), offset, shape)
+        for (name, dtype, shape), offset in zip(arrays, layout.offsets, strict=True)
+        if name != "_meta"
+    )
+    payload = SAMPLE_PAYLOAD + sum(map(array_payload, infos))
+    return (
+        layout,
+        MemberInfo("npz", tar.RECORD, layout.size, infos),
+        tar.padding(layout.size),
+        payload,
+    )
+
+
+def encode_sample(sample: Mapping[str, Any], *, bf16: Bf16Mode = "plain") -> EncodedSample:
+    """Any WebDataset sample: `__key__`, and a value for each extension."""
+    if not isinstance(sample, Mapping) or "__key__" not in sample:
+        raise ValueError("A sample is a dict with a '__key__' and a value for each extension.")
+    key = sample["__key__"]
+    check_key(key)
+    encoded = {
+        _checked_extension(key, name): _member_bytes(key, name, value, bf16)
+        for name, value in sample.items()
+        if not (isinstance(name, str) and name.startswith("__") and name.endswith("__"))
+        and not (name == "meta" and isinstance(value, Mapping))
+    }
+    if isinstance(meta := sample.get("meta"), Mapping):
+        _keep_meta(key, dict(meta), encoded)
+    return encode_members(key, encoded)
+
+
+def encode_members(key: str, encoded: Mapping[str, bytes]) -> EncodedSample:
+    """A sample from its members' bytes, by extension."""
+    if not encoded:
+        raise ValueError(f"Sample {key!r} has no members, so it would not read back.")
+    chunks, parts, size = [], [], 0
+    for extension, data in encoded.items():
+        limits.MEMBER.check(len(data), f"The member {key + '.' + extension!r}")
+        chunks += [tar.header(f"{key}.{extension}", len(data)), data, tar.padding(len(data))]
+        parts.append((extension, size + len(chunks[-3]), data))
+        size += sum(map(len, chunks[-3:]))
+    try:
+        return EncodedSample(b"".join(chunks), describe(key, parts, "The member"))
+    except DataError as error:
+        raise ValueError(str(error)) from None
+
+
+def check_key(key: object) -> None:
+    if not isinstance(key, str):
+        raise TypeError(f"A key must be a string, not {key!r}")
+    if _SIMPLE_KEY.fullmatch(key):
+        return
+    folders = key.split("/")
+    name = folders.pop()
+    if not name or "." in name:
+        cause = "its last part is empty or has a dot, and readers end a key at that dot"
+    elif grouping.is_passed_over(key + ".x"):
+        cause = "readers pass over folders named like __x__"
+    elif "" in folders or ".." in folders or re.search(r"[\0-\x1f\ud800-\udc7f]", key):
+        cause = "it is not a plain relative path"
+    else:
+        return
+    raise ValueError(f"The key {key!r} would not read back: {cause}. Choose another key.")
+
+
+def to_numpy(value: Any) -> NDArray[Any]:
+    """An array from a list, an array or a tensor; bf16 comes back as `bf16_arrays.PLAIN`."""
+    if type(value) is np.ndarray:
+        return value
+    torch = sys.modules.get("torch")  # Whoever has a tensor has imported torch.
+    if torch is not None and isinstance(value, torch.Tensor):
+        tensor = value.detach().cpu()
+        if tensor.dtype == torch.bfloat16:
+            return np.asarray(tensor.contiguous().view(torch.int16)).view(bf16_arrays.PLAIN)
+        return np.asarray(tensor)
+    return np.asarray(value)
+
+
+def narrow_tokens(ids: Any, key: str) -> NDArray[Any]:
+    """`ids` as the narrowest of uint8, uint16 and uint32 that holds them."""
+    array = to_numpy(ids)
+    if not array.ndim:
+        raise TypeError(f"Sample {key!r}: tokens must be a sequence of integers, not {ids!r:.60}")
+    if not array.size:
+        return array.astype(_UINT8)
+    kind = array.dtype.kind
+    if kind not in "iu" and not (kind == "O" and all(type(i) is int for i in array.flat)):
+        raise TypeError(f"Sample {key!r}: tokens must be integers, not {array.dtype}")
+    # argmax is several times quicker than max on short arrays.
+    lowest = 0 if kind == "u" else array.item(array.argmin())
+    highest = array.item(array.argmax())
+    if lowest < 0 or highest >> 32:
+        raise ValueError(
+            f"Sample {key!r}: token ids must be from 0 to 4,294,967,295, "
+            f"but one is {lowest if lowest < 0 else highest:,}"
+        )
+    dtype = _UINT32 if highest >> 16 else _UINT16 if highest >> 8 else _UINT8
+    return array.astype(dtype, copy=False)
+
+
+def dump_json(value: Any, key: str) -> bytes:
+    def plain(item: Any) -> Any:
+        if hasattr(item, "tolist"):
+            return item.tolist()
+        if isinstance(item, os.PathLike):
+            return os.fspath(item)
+        raise TypeError(f"Sample {key!r}: JSON cannot hold {item!r:.60}. Convert it first.")
+
+    # Lone surrogates become \uXXXX, which is how JSON spells them.
+    return json.dumps(value, ensure_ascii=False, default=plain).encode("utf-8", "backslashreplace")
+
+
+def _mask(loss_mask: Any, tokens: NDArray[Any], key: str) -> NDArray[Any]:
+    mask = to_numpy(loss_mask)
+    if mask.shape not in (tokens.shape, tokens.shape[-1:]):
+        raise ValueError(
+            f"Sample {key!r}: loss_mask has the shape {mask.shape}, and the tokens {tokens.shape}"
+        )
+    flags = mask != 0
+    if mask.dtype.kind not in "biuf" or not np.array_equal(mask, flags):
+        raise ValueError(f"Sample {key!r}: loss_mask may hold only 0 and 1")
+    return np.asarray(flags).view(np.uint8)
+
+
+def _extra(name: str, value: Any, tokens: NDArray[Any], key: str) -> NDArray[Any]:
+    if name in (TOKENS, LOSS_MASK, *members.META_ARRAYS):
+        raise ValueError(f"Sample {key!r}: the name {name!r} is taken. Rename that extra.")
+    array = to_numpy(value)
+    if array.shape[:1] != tokens.shape[-1:]:
+        raise ValueError(
+            f"Sample {key!r}: the extra {name!r} has the shape {array.shape}, but its first axis "
+            f"must have one entry for each of the {tokens.shape[-1]} tokens"
+        )
+    return array
+
+
+def _checked_extension(key: str, extension: object) -> str:
+    if not isinstance(extension, str) or not re.fullmatch(r"[^/\0-\x1f]+", extension):
+        raise ValueError(f"Sample {key!r}: {extension!r} cannot be a file extension")
+    if extension != extension.lower():
+        raise ValueError(f"Sample {key!r}: readers lower-case {extension!r}, so write it that way")
+    if f"{key}.{extension}".removeprefix("./") == tar.SHARD_METADATA:
+        raise ValueError("manifest.json reads back as the shard's metadata. Choose another key.")
+    return extension
+
+
+def _member_bytes(key: str, extension: str, value: Any, bf16: Bf16Mode) -> bytes:
+    kind = extension.rpartition(".")[2]
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, str):
+        return value.encode()
+    if kind == "json":
+        return dump_json(value, key)
+    if kind == "npz" and isinstance(value, Mapping):
+        return npy.write_npz([(name, _storable(key, a, bf16)) for name, a in value.items()])
+    if kind in ("npy", "bf16"):
+        return npy.write_npy(_storable(key, value, bf16))
+    if isinstance(value, int | np.integer):
+        return str(int(value)).encode()
+    if kind in _IMAGE_TYPES:
+        from webdataset.writer import imageencoder
+
+        return bytes(imageencoder(value, kind))
+    raise TypeError(
+        f"Sample {key!r}: cannot store a {type(value).__name__} as {extension!r}. Give bytes or "
+        "text, an array as npy, a dict of arrays as npz, or plain data as json."
+    )
+
+
+def _storable(key: str, value: Any, bf16: Bf16Mode) -> NDArray[Any]:
+    array = to_numpy(value)
+    if array.dtype.hasobject:
+        raise TypeError(f"Sample {key!r}: an array of Python objects would need pickle")
+    if array.dtype == bf16_arrays.PLAIN and bf16 != "plain":
+        return bf16_arrays.encode(array, None if isinstance(bf16, str) else bf16)
+    return array
+
+
+def _keep_meta(key: str, meta: dict[str, Any], encoded: dict[str, bytes]) -> None:
+    """Store `meta`, unless the other members hold it, as in a sample that was read back."""
+    carriers = {e: data for e, data in encoded.items() if e.endswith("json")}
+    held = members.decode_sample(key, carriers, "The member", None)["meta"]
+    for extension, data in encoded.items():
+        if members.member_type(extension, data) == "npz":
+            held.update(members.array_meta(npy.read_npz(data, key), key))
+    if any(name not in held or held[name] != value for name, value in meta.items()):
+        if "meta.json" in encoded:
+            meta = {**members.load_json(encoded.pop("meta.json"), key), **meta}
+        encoded["meta.json"] = dump_json(meta, key)

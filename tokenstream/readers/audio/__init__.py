@@ -1,0 +1,1 @@
+"""AudioDataset and its batches."""

@@ -1,0 +1,1 @@
+"""PackedDataset and its batches."""

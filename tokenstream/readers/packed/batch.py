@@ -1,0 +1,109 @@
+"""A packed batch: the model's arguments as a mapping, and the rest as attributes."""
+
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from tokenstream.tokens.buffer import Origin
+
+IGNORED = -100
+
+
+class Trace:
+    """Each row's source and sample keys, looked up only when asked for."""
+
+    def __init__(self, spans: Sequence[tuple[int, Origin, int, int]] = ()) -> None:
+        """Each span is a row's number, and the segments of a tape that went into that row."""
+        self._spans = spans
+        self._found: tuple[list[str | None], list[list[str]]] | None = None
+
+    def look_up(self) -> tuple[list[str | None], list[list[str]]]:
+        if self._found is None:
+            names: dict[int, str | None] = {}
+            keys: dict[int, list[str]] = {}
+            for row, origin, first, last in self._spans:
+                names[row] = names.get(row) or origin.name
+                keys.setdefault(row, []).extend(origin.keys(first, last))
+            self._found = list(names.values()), list(keys.values())
+        return self._found
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_spans": (), "_found": self.look_up()}
+
+
+# Lightning's precision plugins keep a dataclass's fields, and DDP rebuilds only real dicts.
+@dataclass(eq=False, repr=False)
+class PackedBatch(MutableMapping[str, Any]):
+    """`model(**batch)` keeps the packed documents apart.
+
+    The items are `input_ids`, `labels`, `position_ids`, `cu_seq_lens_q`, `cu_seq_lens_k`,
+    `max_length_q`, `max_length_k` and `use_cache`.
+
+    Attributes:
+        num_targets: How many labels carry loss. It is 0 in a batch of filler, where a mean is NaN.
+        extras: The arrays named by `extras=`, as `[batch_size, seq_len, ...]`; 0 on padding.
+    """
+
+    _items: dict[str, Any]
+    num_targets: int = -1
+    extras: dict[str, torch.Tensor] = field(default_factory=dict)
+    _trace: Trace = field(default_factory=Trace)
+
+    def __post_init__(self) -> None:
+        # Some libraries move a mapping by making a new one of its type from the items alone.
+        if self.num_targets < 0 and "labels" in self._items:
+            self.num_targets = int((self._items["labels"] != IGNORED).sum())
+
+    @property
+    def sources(self) -> list[str | None]:
+        """The name of each row's source; None for a row of filler."""
+        return self._trace.look_up()[0]
+
+    @property
+    def sample_keys(self) -> list[list[str]]:
+        """For each row, the keys of its documents in order."""
+        return self._trace.look_up()[1]
+
+    def to(self, device: Any, non_blocking: bool = False) -> "PackedBatch":
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "PackedBatch":
+        return self._map(torch.Tensor.pin_memory)
+
+    def __copy__(self) -> "PackedBatch":
+        return self._map(lambda tensor: tensor)
+
+    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "PackedBatch":
+        changed: dict[int, torch.Tensor] = {}  # The two cu_seq_lens are one tensor.
+
+        def once(value: Any) -> Any:
+            if isinstance(value, torch.Tensor) and id(value) not in changed:
+                changed[id(value)] = change(value)
+            return changed.get(id(value), value)
+
+        items = {name: once(value) for name, value in self._items.items()}
+        return replace(self, _items=items, extras={n: once(t) for n, t in self.extras.items()})
+
+    def __getitem__(self, name: str) -> Any:
+        return self._items[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._items[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._items[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        shown = (
+            f"{name}={list(value.shape) if isinstance(value, torch.Tensor) else value}"
+            for name, value in self._items.items()
+        )
+        return f"PackedBatch({', '.join(shown)}; num_targets={self.num_targets})"

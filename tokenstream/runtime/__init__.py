@@ -1,0 +1,1 @@
+"""Threads, processes, counters and progress."""

@@ -1,0 +1,170 @@
+"""One way to spread tasks over local processes, any Executor, or a Dask cluster."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import TypeVar
+
+from tokenstream.arguments import whole_number
+from tokenstream.errors import TokenstreamError, require
+from tokenstream.runtime.threads import usable_cores
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_TASKS_PER_WORKER = 2  # One running, and one ready to follow it.
+_ASSUMED_EXECUTOR_WORKERS = 64
+_CONNECT_SECONDS = 10
+_PARENT_POLL_SECONDS = 0.2
+
+# An executor, and a function that tells how many workers it has now.
+_Pool = tuple[Executor, Callable[[], int]]
+
+
+def fan_out(
+    function: Callable[[T], R],
+    tasks: Iterable[T],
+    *,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    cluster: str | None = None,
+) -> Generator[tuple[int, R], None, None]:
+    """Call `function` on each task, and yield (task index, result) as they finish.
+
+    By default the work goes to `workers` new local processes, one for each core. It stays in this
+    process when there is one task or one worker. With an `executor`, or the address of a Dask
+    `cluster`, `workers` only says how many to keep busy. Tasks are drawn as they are needed, and
+    must be idempotent: a cluster runs a task again when it loses a worker.
+
+    The first error ends the job. Local processes are gone once the generator ends or is closed.
+    """
+    check_options(workers, executor, cluster)
+    return _results(function, iter(tasks), workers, executor, cluster)
+
+
+def check_options(workers: int | None, executor: Executor | None, cluster: str | None) -> None:
+    """Refuse wrong options. A job calls this itself when it has output to prepare first."""
+    if workers is not None:
+        whole_number(workers, "workers", minimum=1)
+    if executor is not None and cluster is not None:
+        raise ValueError("Give executor or cluster, not both.")
+    if executor is not None and not isinstance(executor, Executor):
+        raise TypeError(
+            f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}. "
+            "For a Dask client, pass cluster=client.scheduler.address."
+        )
+
+
+def _results(
+    function: Callable[[T], R],
+    tasks: Iterator[T],
+    workers: int | None,
+    executor: Executor | None,
+    cluster: str | None,
+) -> Generator[tuple[int, R], None, None]:
+    if executor is not None:
+        size = workers or getattr(executor, "_max_workers", _ASSUMED_EXECUTOR_WORKERS)
+        yield from _run(function, tasks, (executor, lambda: size))
+    elif cluster is not None:
+        with _dask_pool(cluster, workers) as pool:
+            yield from _run(function, tasks, pool)
+    else:
+        # A daemonic process, such as a DataLoader worker, may not have children.
+        most = 1 if multiprocessing.current_process().daemon else workers or usable_cores()
+        first = list(islice(tasks, most))
+        size, tasks = len(first), chain(iter(first), tasks)
+        del first
+        if size <= 1:
+            yield from enumerate(map(function, tasks))
+        else:
+            with _local_pool(size) as pool:
+                # Killing the pool fails its futures, which trips over any already cancelled.
+                yield from _run(function, tasks, pool, cancel=False)
+
+
+def _run(
+    function: Callable[[T], R], tasks: Iterator[T], pool: _Pool, *, cancel: bool = True
+) -> Iterator[tuple[int, R]]:
+    executor, size = pool
+    numbered = enumerate(tasks)
+    pending: dict[Future[R], int] = {}
+    try:
+        while True:
+            for index, task in islice(numbered, max(0, _TASKS_PER_WORKER * size() - len(pending))):
+                pending[executor.submit(function, task)] = index
+            if not pending:
+                return
+            done = wait(pending, return_when=FIRST_COMPLETED).done
+            for future in sorted(done, key=pending.__getitem__):
+                yield pending.pop(future), future.result()
+    except BrokenExecutor as error:
+        raise TokenstreamError(
+            "A worker process died, most often for lack of memory. Run again with fewer workers."
+        ) from error
+    finally:
+        if cancel:
+            for future in pending:
+                future.cancel()
+
+
+@contextmanager
+def _local_pool(size: int) -> Iterator[_Pool]:
+    # loky neither forks, which is unsafe beside threads, nor imports the caller's script again.
+    import loky
+
+    # Tokenizers would otherwise start a thread for every core in every worker.
+    threads = os.environ.get("RAYON_NUM_THREADS", str(-(-usable_cores() // size)))
+    executor = loky.ProcessPoolExecutor(
+        size,
+        initializer=_follow_parent,
+        initargs=(os.getpid(),),
+        env={"RAYON_NUM_THREADS": threads},
+    )
+    try:
+        yield executor, lambda: size
+    finally:
+        executor.shutdown(kill_workers=True)
+
+
+def _follow_parent(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and exit if it is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_PARENT_POLL_SECONDS)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if os.name == "posix":
+        threading.Thread(target=watch, name="tokenstream-parent", daemon=True).start()
+
+
+@contextmanager
+def _dask_pool(address: str, workers: int | None) -> Iterator[_Pool]:
+    dask, distributed = require("dask", "dask"), require("distributed", "dask")
+    try:
+        client = distributed.Client(address, set_as_default=False, timeout=_CONNECT_SECONDS)
+    except OSError as error:
+        raise TokenstreamError(
+            f"No Dask scheduler answers at {address}. Check the address and that it is running."
+        ) from error
+    try:
+        # Tasks may carry records on purpose, and few are in flight.
+        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}):
+            yield (
+                client.get_executor(pure=False),
+                lambda: workers or max(1, sum(client.nthreads().values())),
+            )
+    except distributed.KilledWorker as error:
+        raise TokenstreamError(
+            f"A task took down several workers of {address}, most often for lack of memory. "
+            "Give the workers more memory or fewer threads, and run again."
+        ) from error
+    finally:
+        client.close()

@@ -1,0 +1,1 @@
+"""The two halves of the cache folder: fetched ranges, and derived data."""

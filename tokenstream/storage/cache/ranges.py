@@ -1,0 +1,188 @@
+"""A disk cache with a size limit, which the processes of one machine share.
+
+    blocks-v1/KEY   the XXH3-128 digest of the data (16 bytes), then the data
+    locks/          a file for each lock that is held now
+    usage           never less than the bytes in blocks-v1, so that most writes need no scan
+
+An entry takes its full size before it is filled and gets its digest last. So the limit covers
+unfinished entries, and one that is unfinished or damaged reads as absent.
+"""
+
+import logging
+import os
+import re
+import shutil
+import sys
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from tokenstream.arguments import parse_size
+from tokenstream.errors import StorageError
+from tokenstream.storage.locks import file_lock
+
+log = logging.getLogger(__name__)
+
+DEFAULT_LIMIT = 20 * 10**9
+_BLOCKS, _INDEXES = "blocks-v1", "index"
+_DIGEST = 16
+_PAGE = 4096
+_KEPT_AFTER_EVICTION = 0.9
+_MOST_KEPT_FREE = 2 * 10**9
+_USAGE_WAIT_SECONDS = 10
+_KEY = re.compile(r"[0-9a-z-]{1,200}")
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("TOKENSTREAM_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual), "tokenstream")
+
+
+class Usage(NamedTuple):
+    files: int
+    size: int
+
+
+class Cache:
+    """Keys name content, so an entry is never stale. A full or read-only disk raises nothing."""
+
+    def __init__(self) -> None:
+        self._warned = False
+
+    @property
+    def limit(self) -> int:
+        """In bytes. 0 when the cache is off."""
+        text = os.environ.get("TOKENSTREAM_CACHE_SIZE", "").strip()
+        if text.lower() == "off":
+            return 0
+        return parse_size(text, "TOKENSTREAM_CACHE_SIZE") if text else DEFAULT_LIMIT
+
+    def get(self, key: str) -> bytes | None:
+        path = _entry(key)
+        if not self.limit:
+            return None
+        try:
+            with open(path, "rb", buffering=0) as file:
+                digest, data = file.read(_DIGEST), file.read()
+        except OSError:
+            return None
+        if xxhash.xxh3_128_digest(data) != digest:
+            return None
+        with suppress(OSError):
+            os.utime(path)  # Eviction takes the least recently used first.
+        return data
+
+    def put(self, key: str, data: bytes) -> None:
+        path, size = _entry(key), _DIGEST + len(data)
+        if _on_disk(size) > self.limit:
+            return
+        try:
+            with file_lock(_lock_file("_usage"), _USAGE_WAIT_SECONDS) as held:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                if not (held and self._make_room(_on_disk(size))):
+                    return self._warn("the disk is full or cannot be written")
+                self.drop(key)
+                file = open(path, "xb")  # noqa: SIM115
+                file.truncate(size)
+            with file:
+                file.seek(_DIGEST)
+                file.write(data)
+                file.seek(0)
+                file.write(xxhash.xxh3_128_digest(data))
+        except OSError as error:
+            self.drop(key)
+            self._warn(error.strerror or str(error))
+
+    def drop(self, key: str) -> None:
+        with suppress(OSError):
+            os.unlink(_entry(key))
+
+    def lock(self, key: str, *, timeout: float | None = None) -> AbstractContextManager[object]:
+        """Saves repeated work. It is not held where the disk has no locks, or after `timeout`."""
+        return file_lock(_lock_file(_checked(key)), timeout)
+
+    def usage(self) -> tuple[Usage, Usage]:
+        """What the blocks take, and what the indexes take."""
+        return _measure(cache_dir() / _BLOCKS), _measure(cache_dir() / _INDEXES)
+
+    def clear(self, *, indexes: bool = True) -> None:
+        """Remove only what is ours: the folder may be one that the user also keeps files in."""
+        for name in (_BLOCKS, "locks", *([_INDEXES] if indexes else [])):
+            folder = cache_dir() / name
+            shutil.rmtree(folder, ignore_errors=True)
+            if folder.exists() and not os.access(folder, os.W_OK):
+                raise StorageError(f"Cannot clear {folder}: there is no permission to write there.")
+        with suppress(OSError):
+            (cache_dir() / "usage").unlink()
+
+    def _make_room(self, needed: int) -> bool:
+        folder = cache_dir()
+        disk = shutil.disk_usage(folder)
+        spare = disk.free - min(disk.total // 20, _MOST_KEPT_FREE)  # Checkpoints need room too.
+        with open(os.open(folder / "usage", os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0) as ledger:
+            text = ledger.read(20)
+            used = int(text) if len(text) == 20 and text.isdigit() else None
+            if used is None or used + needed > self.limit or needed > spare:
+                entries = sorted(_scan(folder / _BLOCKS))
+                used = sum(size for _, size, _ in entries)
+                limit = min(self.limit, used + spare)
+                for _, size, path in entries:
+                    if used + needed <= limit * _KEPT_AFTER_EVICTION:
+                        break
+                    with suppress(FileNotFoundError):
+                        os.unlink(path)
+                    used -= size
+                if used + needed > limit:
+                    return False
+            os.pwrite(ledger.fileno(), b"%020d" % (used + needed), 0)
+        return True
+
+    def _warn(self, reason: str) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "Cannot add to the cache in %s (%s), so data is streamed without it. "
+                "TOKENSTREAM_CACHE moves the cache.",
+                cache_dir(),
+                reason,
+            )
+
+
+def _checked(key: str) -> str:
+    if not _KEY.fullmatch(key):
+        raise ValueError(f"A cache key has lower-case letters, digits and dashes, unlike {key!r}")
+    return key
+
+
+def _entry(key: str) -> str:
+    return os.path.join(cache_dir(), _BLOCKS, _checked(key))
+
+
+def _lock_file(name: str) -> str:
+    return os.path.join(cache_dir(), "locks", name)
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // _PAGE) * _PAGE
+
+
+def _scan(folder: Path) -> list[tuple[int, int, str]]:
+    entries = []
+    for entry in os.scandir(folder):
+        with suppress(FileNotFoundError):
+            status = entry.stat()
+            entries.append((status.st_mtime_ns, _on_disk(status.st_size), entry.path))
+    return entries
+
+
+def _measure(folder: Path) -> Usage:
+    sizes = []
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):
+                sizes.append(os.lstat(os.path.join(parent, name)).st_size)
+    return Usage(len(sizes), sum(sizes))

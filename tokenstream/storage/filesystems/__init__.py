@@ -1,0 +1,1 @@
+"""fsspec adapters, for other libraries."""

@@ -1,0 +1,178 @@
+"""Objects on R2, S3 and servers like them."""
+
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from functools import partial
+from typing import IO, TYPE_CHECKING, Any
+
+from tokenstream.errors import NotFoundError, StorageError
+from tokenstream.storage import urls
+from tokenstream.storage.backend import Backend, FileInfo, Reply
+from tokenstream.storage.http import client as web
+from tokenstream.storage.locks import setup_lock
+from tokenstream.storage.retry import DeniedError, Effort
+from tokenstream.storage.s3 import settings as r2
+from tokenstream.storage.s3.errors import RefusedError, failure
+from tokenstream.storage.s3.upload import Upload
+
+if TYPE_CHECKING:
+    from tokenstream.storage.s3.client import S3Client
+
+_SIGNATURE_VALID_SECONDS = 900
+_SIGNATURE_REUSED_SECONDS = 60  # botocore renews temporary keys well over a minute early.
+_SIGNATURES_KEPT = 4096
+
+
+class S3Backend(Backend):
+    """Reads are signed URLs on plain sockets, at half the CPU cost. s3fs does the rest."""
+
+    def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
+        self._protocol, self._options = protocol, dict(options)
+        self._started: S3Client | None = None
+        self._signed: dict[tuple[str, str], tuple[float, str]] = {}
+        self._signer = r2.plain_signer(options) if protocol == "r2" else None
+        if self._signer:  # s3fs starts later, when the environment may name another account.
+            keys = self._signer.credentials
+            self._options = {**options, "key": keys.access_key, "secret": keys.secret_key}
+            self._options["endpoint_url"] = self._signer.endpoint
+        ca_file = os.environ.get("AWS_CA_BUNDLE") if self._signer else self._client.ca_file
+        self._web = web.Client(ca_file=ca_file)
+
+    @property
+    def _client(self) -> "S3Client":
+        if self._started is None:
+            with setup_lock():
+                from tokenstream.storage.s3.client import S3Client
+
+                self._started = self._started or S3Client(self._protocol, self._options)
+        return self._started
+
+    def get(self, url: str, start: int, end: int | None, effort: Effort) -> Reply:
+        bucket, key = _locate(url)
+        if not key:
+            raise NotFoundError(f"{url} is a bucket, not a file.")
+        if not (self._signer or self._client.signs_urls):
+            return self._get_through_botocore(bucket, key, start, end, effort)
+        signed = self._signed_url(bucket, key, effort)
+        response = self._web.request(signed, effort, web.range_header(start, end))
+        if response.status in (200, 206, 416):
+            return web.reply_of(response, start)
+        fields = dict(re.findall(r"<(Code|Message)>([^<]*)", response.text()))
+        code, text = fields.get("Code", ""), fields.get("Message", "")
+        raise failure(effort, web.host_of(signed), response.status, code, text)
+
+    def stat(self, url: str, effort: Effort) -> FileInfo | None:
+        bucket, key = _locate(url)
+        if not key:
+            return None
+        try:
+            head = effort.run(
+                partial(self._client.call, "head_object", effort, Bucket=bucket, Key=key)
+            )
+        except NotFoundError:
+            return None
+        except (DeniedError, RefusedError):
+            # The refusal of a HEAD gives no reason, and a GET may even be allowed.
+            with closing(effort.run(partial(self.get, url, 0, 1, effort))) as reply:
+                if reply.size is None:
+                    raise
+                return FileInfo(url, reply.size, reply.version)
+        return FileInfo(url, head["ContentLength"], web.version_of(head.get("ETag", "")))
+
+    def files(self, url: str, effort: Effort, *, deep: bool) -> list[FileInfo]:
+        bucket, key = _locate(url)
+        prefix = f"{key}/" if key else ""
+        query = {"Bucket": bucket, "Prefix": prefix, **({} if deep else {"Delimiter": "/"})}
+        found: list[FileInfo] = []
+        while True:
+            page = effort.run(partial(self._client.call, "list_objects_v2", effort, **query))
+            found += (
+                FileInfo(
+                    urls.join(url, entry["Key"][len(prefix) :]),
+                    entry["Size"],
+                    web.version_of(entry.get("ETag", "")),
+                )
+                for entry in page.get("Contents", ())
+                if not entry["Key"].endswith("/")  # A console's mark for an empty folder.
+            )
+            if not page.get("IsTruncated"):
+                return found
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def hides_absence(self, url: str, effort: Effort) -> bool:
+        """S3 says 403 for a missing key to those who may not list. On R2, readers may list."""
+        if urls.protocol(url) == "r2":
+            return False
+        bucket, key = _locate(url)
+        query = {"Bucket": bucket, "Prefix": key, "MaxKeys": 1}
+        try:
+            page = effort.run(partial(self._client.call, "list_objects_v2", effort, **query))
+        except DeniedError:
+            return True
+        return all(entry["Key"] != key for entry in page.get("Contents", ()))
+
+    def check_writable(self, url: str) -> None:
+        if not _locate(url)[1]:
+            raise StorageError(f"Cannot write to {url}: it is a bucket, not a file.")
+
+    def put(self, url: str, file: IO[bytes], size: int, effort: Effort, *, exclusive: bool) -> None:
+        upload = Upload(self._client, *_locate(url), effort)
+        if exclusive:
+            file.seek(0)
+            upload.create(url, file.read())
+        else:
+            upload.replace(file, size)
+
+    def remove(self, url: str, effort: Effort) -> None:
+        bucket, key = _locate(url)
+        with suppress(NotFoundError):
+            effort.run(partial(self._client.call, "delete_object", effort, Bucket=bucket, Key=key))
+
+    def _signed_url(self, bucket: str, key: str, effort: Effort) -> str:
+        made, url = self._signed.get((bucket, key), (0.0, ""))
+        if not 0 <= time.time() - made < _SIGNATURE_REUSED_SECONDS:
+            if self._signer:
+                url = self._signer.sign(bucket, key, _SIGNATURE_VALID_SECONDS)
+            else:
+                url = self._client.sign(bucket, key, _SIGNATURE_VALID_SECONDS, effort)
+            if len(self._signed) > _SIGNATURES_KEPT:
+                self._signed.clear()
+            self._signed[bucket, key] = time.time(), url
+        return url
+
+    def _get_through_botocore(
+        self, bucket: str, key: str, start: int, end: int | None, effort: Effort
+    ) -> Reply:
+        wanted = web.range_header(start, end)
+        try:
+            answer = self._client.call("get_object", effort, Bucket=bucket, Key=key, **wanted)
+        except RefusedError as error:
+            if error.status != 416:
+                raise
+            return Reply(iter(()), None if start else 0, "")
+        body, span = answer["Body"], answer.get("ContentRange")
+        if start and not (span or "").startswith(f"bytes {start}-"):
+            self._client.soon(body.close)
+            raise StorageError(f"Cannot {effort.action}: the server does not serve ranges.")
+
+        def chunks() -> Iterator[bytes]:
+            while chunk := self._client.wait(partial(body.read, 2**22), effort):
+                effort.counters.add("bytes_fetched", len(chunk))
+                yield chunk
+
+        size = int(span.rpartition("/")[2]) if span else answer["ContentLength"]
+        version = web.version_of(answer.get("ETag", ""))
+        return Reply(chunks(), size, version, partial(self._client.soon, body.close))
+
+
+def _locate(url: str) -> tuple[str, str]:
+    bucket, _, key = url.partition("://")[2].partition("/")
+    if not re.fullmatch(r"[\w.-]+", bucket):
+        raise ValueError(
+            f"{urls.redact(url)} must have the form {urls.protocol(url)}://bucket/prefix. "
+            "Keys belong in the environment or in storage_options."
+        )
+    return bucket, key

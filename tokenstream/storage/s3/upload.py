@@ -1,0 +1,117 @@
+"""Uploads to R2 and S3. An object appears only when all of it has arrived intact."""
+
+import base64
+import hashlib
+import io
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, TYPE_CHECKING, Any
+
+from tokenstream.errors import ExistsError, StorageError
+from tokenstream.runtime.threads import map_ahead
+from tokenstream.storage.retry import Effort, Fault
+from tokenstream.storage.s3.errors import RefusedError
+
+if TYPE_CHECKING:
+    from tokenstream.storage.s3.client import S3Client
+
+PART_SIZE = 16 * 2**20
+_MOST_PARTS = 10_000
+_PARTS_IN_FLIGHT = 4
+_RESTARTS = 3
+
+
+def part_size(size: int) -> int:
+    """R2 refuses an upload unless all its parts but the last are equal."""
+    return PART_SIZE * max(1, -(-size // (PART_SIZE * _MOST_PARTS)))
+
+
+class Upload:
+    def __init__(self, client: "S3Client", bucket: str, key: str, effort: Effort) -> None:
+        self._client, self._effort = client, effort
+        self._bucket, self._key = bucket, key
+
+    def create(self, url: str, data: bytes) -> None:
+        """Store a small object unless there is one."""
+        claim = os.urandom(16).hex()
+
+        def attempt() -> None:
+            try:
+                self._send("put_object", data, IfNoneMatch="*", Metadata={"claim": claim})
+            except RefusedError as error:
+                if error.status != 412:
+                    raise
+                # The object may be our own, from a try whose answer was lost.
+                if claim not in self._call("head_object").get("Metadata", {}).values():
+                    raise ExistsError(f"{url} already exists.") from None
+
+        self._effort.run(attempt)
+
+    def replace(self, file: IO[bytes], size: int) -> None:
+        lock = threading.Lock()
+
+        def piece(start: int, length: int) -> bytes:
+            with lock:
+                file.seek(start)
+                data = file.read(length)
+            if len(data) != min(length, size - start):
+                raise StorageError(f"Cannot {self._effort.action}: it was discarded meanwhile.")
+            return data
+
+        if size <= PART_SIZE:
+            data = piece(0, size)
+            self._effort.run(lambda: self._send("put_object", data))
+            return
+        for restarts_left in reversed(range(_RESTARTS)):
+            try:
+                self._in_parts(piece, size)
+                break
+            except RefusedError as error:
+                # The server forgot the upload, or completed it and its answer was lost.
+                if error.code != "NoSuchUpload" or not restarts_left:
+                    raise
+        self._abort_leftovers()
+
+    def _in_parts(self, piece: Callable[[int, int], bytes], size: int) -> None:
+        run, length = self._effort.run, part_size(size)
+        upload = run(lambda: self._call("create_multipart_upload"))["UploadId"]
+
+        def send(number: int) -> dict[str, Any]:
+            data = piece((number - 1) * length, length)
+            sent = run(lambda: self._send("upload_part", data, UploadId=upload, PartNumber=number))
+            return {"PartNumber": number, "ETag": sent["ETag"]}
+
+        try:
+            numbers = range(1, -(-size // length) + 1)
+            parts = {"Parts": list(map_ahead(send, numbers, threads=_PARTS_IN_FLIGHT))}
+            run(lambda: self._complete(upload, parts))
+        except BaseException:
+            with suppress(Fault, StorageError):
+                self._call("abort_multipart_upload", UploadId=upload)
+            raise
+
+    def _complete(self, upload: str, parts: dict[str, Any]) -> None:
+        answer = self._call("complete_multipart_upload", UploadId=upload, MultipartUpload=parts)
+        if not answer.get("ETag"):  # This call sends its 200 first, and can still fail.
+            raise Fault("the server did not confirm the upload")
+
+    def _abort_leftovers(self) -> None:
+        """Free the parts that a killed writer left under this name: they cost, and never show."""
+        with suppress(Fault, StorageError):
+            found = self._client.call(
+                "list_multipart_uploads", self._effort, Bucket=self._bucket, Prefix=self._key
+            )
+            for upload in found.get("Uploads", ()):
+                if upload["Key"] == self._key:
+                    self._call("abort_multipart_upload", UploadId=upload["UploadId"])
+
+    def _send(self, method: str, data: bytes, **parameters: Any) -> Any:
+        digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        return self._call(method, Body=io.BytesIO(data), ContentMD5=digest, **parameters)
+
+    def _call(self, method: str, **parameters: Any) -> Any:
+        return self._client.call(
+            method, self._effort, Bucket=self._bucket, Key=self._key, **parameters
+        )

@@ -1,0 +1,129 @@
+"""Chat templates, rendered as transformers renders them.
+
+Rendering them here keeps transformers and torch out of the workers, and fixes the date that some
+templates print for the whole job.
+"""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokenstream.text.records import BadRecord, Message
+from tokenstream.text.tokenizer import Tokenizer
+
+# Stands at both ends of what a template's {% generation %} block printed.
+GENERATION_MARK = "\ufdd0generation\ufdd1"
+
+_PLAIN = (
+    "{{ bos }}{% for message in messages %}"
+    "{{ message.role | capitalize }}:\n{{ message.content }}{{ eos_token }}\n"
+    "{% endfor %}{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+
+
+class ChatTemplate:
+    def __init__(self, sources: str | Mapping[str, str], tokenizer: Tokenizer) -> None:
+        if sources == "plain":
+            sources = _PLAIN.replace("bos", "''" if tokenizer.bos_id is None else "bos_token")
+        self.sources = {"default": sources} if isinstance(sources, str) else dict(sources)
+        if "default" not in self.sources:
+            raise ValueError(
+                f"{tokenizer.name} has the chat templates {sorted(self.sources)} and no default. "
+                "Pass one as chat_template."
+            )
+        self._variables = {**tokenizer.named_tokens, "strftime_now": datetime.now().strftime}
+        for source in self.sources.values():
+            _compile(source)
+        self._wants_parts = False
+        if not self._prints_content():  # Some, made for images, print only lists of parts.
+            self._wants_parts = True
+            self._wants_parts = self._prints_content()
+
+    def render(
+        self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False
+    ) -> str:
+        """`prompt` adds what opens the assistant's next turn."""
+        source = (tools and self.sources.get("tool_use")) or self.sources["default"]
+        if self._wants_parts:
+            messages = [
+                {**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages
+            ]
+        try:
+            return _compile(source).render(
+                messages=messages,
+                tools=tools or None,
+                documents=None,
+                add_generation_prompt=prompt,
+                **self._variables,
+            )
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise BadRecord(f"the chat template refuses it ({error}). Mend it.") from None
+
+    def _prints_content(self) -> bool:
+        try:
+            return "probe_7f3a" in self.render([{"role": "user", "content": "probe_7f3a"}])
+        except BadRecord:
+            return False
+
+
+def choose_template(
+    choice: "str | os.PathLike[str] | None", tokenizer: Tokenizer
+) -> ChatTemplate | None:
+    """The tokenizer's own, or `choice`: "plain", "none", Jinja text or a file of it."""
+    if choice is None:
+        own = tokenizer.chat_template
+        return ChatTemplate(own, tokenizer) if own else None
+    text = os.fspath(choice)
+    if text == "none":
+        return None
+    if text != "plain" and "{{" not in text:
+        if not os.path.isfile(os.path.expanduser(text)):
+            raise ValueError(
+                f"chat_template must be 'plain', 'none', Jinja text or a file of it, not {text!r}"
+            )
+        text = Path(text).expanduser().read_text("utf-8-sig")
+    return ChatTemplate(text, tokenizer)
+
+
+class _Generation(Extension):
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("mark"), [], [], body).set_lineno(line)
+
+    def mark(self, caller: Callable[[], str]) -> str:
+        return GENERATION_MARK + caller() + GENERATION_MARK
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@lru_cache(maxsize=8)
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json  # Jinja's own escapes HTML and sorts keys.
+    try:
+        return environment.from_string(source, globals={"raise_exception": _refuse})
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(
+            f"The chat template is not valid at line {error.lineno}: {error}"
+        ) from None

@@ -1,0 +1,1 @@
+"""A catalog as documents and rows of tokens. No torch."""

@@ -1,0 +1,171 @@
+"""What the plan needs to know of a whole source. The manifest tells it for plain concatenation.
+
+Anything else reads every index, once for each machine.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenstream.catalog.catalog import Catalog
+from tokenstream.catalog.listing import Shard
+from tokenstream.catalog.runs import RunReader
+from tokenstream.errors import DataError
+from tokenstream.formats import npy
+from tokenstream.formats.index.manifest import digest
+from tokenstream.formats.index.table import Integers
+from tokenstream.plan import position
+from tokenstream.plan.best_fit import Packing, plan_windows
+from tokenstream.plan.windows import Runs, Seed
+from tokenstream.runtime.progress import progress_bar
+from tokenstream.runtime.threads import map_ahead
+from tokenstream.storage import urls
+from tokenstream.storage.cache import derived
+from tokenstream.tokens.documents import find_documents
+from tokenstream.tokens.spec import Reading
+
+_CACHE_VERSION = 1
+_WORTH_A_PROGRESS_BAR = 1_000_000  # samples
+
+
+class Survey(NamedTuple):
+    runs: Runs
+    packing: Packing | None
+    # documents, overlong_documents, overlong_tokens, longest, missing_samples, stacked_codebooks
+    counts: Counter[str]
+
+
+class _RunSurvey(NamedTuple):
+    lengths: Integers
+    counts: Counter[str]
+    longest: int
+    codebooks: set[int]
+
+
+def survey(
+    catalog: Catalog, reading: Reading, reader: RunReader, window_size: int, seed: Seed
+) -> Survey:
+    if _manifest_suffices(catalog, reading):
+        documents = catalog.run_column("samples")
+        tokens = _field_values(catalog, reading.field) + documents * reading.added_tokens
+        counts = Counter(documents=int(documents.sum()))
+        return Survey(_runs(catalog, reading, tokens, documents), None, counts)
+    options = [reading.identity(), reading.seq_len, reading.skip_missing, window_size, seed]
+    key = digest([_CACHE_VERSION, position.VERSION, catalog.digest, *options])
+    with derived.lock(key):
+        if (found := _decode(derived.load(f"plans/{key}.npz"))) is None:
+            found = _from_indexes(catalog, reading, reader, window_size, seed)
+            derived.store(f"plans/{key}.npz", _encode(found))
+    return found
+
+
+def _manifest_suffices(catalog: Catalog, reading: Reading) -> bool:
+    def every_sample_is_one_document(shard: Shard) -> bool:
+        summary, samples = shard.entry["fields"].get(reading.field), shard.entry["runs"]["samples"]
+        return not samples or bool(
+            summary and summary["flat"] and summary["samples"] == sum(samples)
+        )
+
+    return (
+        (reading.packing, reading.overlong) == ("concat", "split")
+        and not (reading.filter or reading.codebooks)
+        and all(map(every_sample_is_one_document, catalog.shards))
+    )
+
+
+def _from_indexes(
+    catalog: Catalog, reading: Reading, reader: RunReader, window_size: int, seed: Seed
+) -> Survey:
+    def survey_shard(shard: Shard) -> list[_RunSurvey]:
+        return list(_survey_runs(shard, reading, reader))
+
+    lengths, tokens, documents = [], [], []
+    counts: Counter[str] = Counter()
+    codebooks: set[int] = set()
+    show = catalog.run_column("samples").sum() >= _WORTH_A_PROGRESS_BAR
+    threads = 1 if urls.is_local(catalog.shards[0].url) else 8
+    with progress_bar("Planning", len(catalog.shards), show=bool(show)) as advance:
+        for shard_runs in map_ahead(survey_shard, catalog.shards, threads=threads):
+            for run in shard_runs:
+                if reading.packing == "best_fit":
+                    lengths.append(run.lengths.astype(np.min_scalar_type(run.longest)))
+                tokens.append(run.lengths.sum())
+                documents.append(len(run.lengths))
+                counts.update(run.counts)
+                counts["longest"] = max(counts["longest"], run.longest)
+                codebooks |= run.codebooks
+            advance(1)
+    if reading.codebooks == "stack":
+        if len(codebooks) > 1:
+            raise DataError(
+                f"{reading.field!r} has {sorted(codebooks)} codebooks in different samples, which "
+                "cannot be stacked. Select one kind with where=, or use codebooks='interleave'."
+            )
+        counts["stacked_codebooks"] = max(codebooks, default=1)
+    width = counts["stacked_codebooks"] or 1
+    runs = _runs(catalog, reading, np.array(tokens, np.int64), np.array(documents, np.int64), width)
+    if reading.packing != "best_fit":
+        return Survey(runs, None, counts)
+    return Survey(runs, plan_windows(runs, lengths, reading.seq_len, window_size, seed), counts)
+
+
+def _survey_runs(shard: Shard, reading: Reading, reader: RunReader) -> Iterator[_RunSurvey]:
+    for table in reader.tables(shard):
+        documents = find_documents(table, reading, urls.redact(shard.url))
+        full = documents.stored + reading.added_tokens
+        counts = Counter(
+            documents=len(full),
+            overlong_documents=int(np.count_nonzero(full > reading.seq_len)),
+            overlong_tokens=int((full - documents.length).sum()),
+            missing_samples=documents.missing,
+        )
+        codebooks = set(np.unique(documents.codebooks).tolist())
+        yield _RunSurvey(documents.length, counts, int(full.max(initial=0)), codebooks)
+
+
+def _field_values(catalog: Catalog, field: str) -> Integers:
+    summaries = [shard.entry["fields"].get(field) for shard in catalog.shards]
+    return np.array([n for summary in summaries if summary for n in summary["values"]], np.int64)
+
+
+def _runs(
+    catalog: Catalog, reading: Reading, tokens: Integers, documents: Integers, width: int = 1
+) -> Runs:
+    payload, samples = catalog.run_column("payload"), catalog.run_column("samples")
+    # A window's runs are all fetched at once, so even one that gives little has a floor.
+    selected = np.maximum(payload * np.minimum(documents, samples) // samples, payload // 4)
+    memory = np.maximum(selected, tokens * width * _bytes_per_token(catalog, reading))
+    in_order = np.array([shard.entry["container"] == "stream" for shard in catalog.shards], bool)
+    group = np.where(
+        in_order[catalog.run_shard], catalog.first_run[catalog.run_shard], np.arange(len(tokens))
+    )
+    return Runs(tokens, memory, group)
+
+
+def _bytes_per_token(catalog: Catalog, reading: Reading) -> int:
+    summaries = [shard.entry["fields"].get(reading.field) for shard in catalog.shards]
+    stored = max(int(dtype[2:]) for summary in summaries if summary for dtype in summary["dtypes"])
+    largest = max(reading.bos_id or 0, reading.eos_id or 0)
+    widened = reading.token_offset or reading.codebook_offsets or largest >> 16
+    return max(stored, 4 if widened else 2)
+
+
+def _encode(found: Survey) -> bytes:
+    arrays = [("counts", np.frombuffer(json.dumps(found.counts).encode(), np.uint8))]
+    for name, part in (("runs", found.runs), ("packing", found.packing)):
+        arrays += [(f"{name}_{column}", a) for column, a in part._asdict().items()] if part else []
+    return npy.write_npz(arrays)
+
+
+def _decode(data: bytes | None) -> Survey | None:
+    with suppress(DataError, KeyError):
+        arrays = {name: a.load("") for name, a in npy.read_npz(data or b"", "").items()}
+        runs = Runs(*(arrays[f"runs_{column}"] for column in Runs._fields))
+        packed = "packing_rows" in arrays
+        packing = Packing(*(arrays[f"packing_{c}"] for c in Packing._fields)) if packed else None
+        return Survey(runs, packing, Counter(json.loads(arrays["counts"].tobytes())))
+    return None

@@ -1,0 +1,95 @@
+"""The documents of a run, and their lengths, worked out from its table alone."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenstream.errors import DataError
+from tokenstream.formats.index.table import Arrays, Integers, RunTable
+from tokenstream.tokens.spec import Reading
+
+WHOLE = -1
+
+
+class Documents(NamedTuple):
+    arrays: Arrays  # the token array of each document
+    item: Integers  # its place on that array's batch axis, or WHOLE
+    codebooks: Integers
+    stored: Integers  # tokens that come from the array
+    length: Integers  # tokens to pack: with BOS and EOS, and after the overlong policy
+    missing: int  # samples that were passed over for lack of the field
+
+
+def find_documents(table: RunTable, reading: Reading, where: str) -> Documents:
+    wanted = np.ones(table.sample_count, bool)
+    if reading.filter:
+        pairs = zip(table.keys, table.meta, strict=True)
+        wanted[:] = [reading.filter.keeps(key, meta, where) for key, meta in pairs]
+    arrays = table.arrays(reading.field)
+    if reading.filter:
+        arrays = take(arrays, wanted[arrays.sample])
+    if (missing := int(wanted.sum()) - len(arrays.sample)) and not reading.skip_missing:
+        wanted[arrays.sample] = False
+        raise DataError(
+            f"{where}: the sample {table.keys[wanted.argmax()]!r} has no array {reading.field!r} "
+            "of numbers. To pass over such samples, use Source(..., skip_missing=True)."
+        )
+
+    item, codebooks = np.full(len(arrays.sample), WHOLE), arrays.shape[:, :-1].prod(axis=1)
+    if (codebooks != 1).any() or reading.codebooks:
+        arrays, item, codebooks = _unfold(table, arrays, reading, where)
+    stored = arrays.shape[:, -1] * (codebooks if reading.codebooks == "interleave" else 1)
+    if reading.packing == "prepacked" and (wrong := stored != reading.seq_len).any():
+        raise DataError(
+            f"{where}: {table.keys[arrays.sample[wrong.argmax()]]!r} is a packed row of "
+            f"{stored[wrong.argmax()]} tokens, but seq_len is {reading.seq_len}. Use that seq_len "
+            "to keep the rows whole, or packing='concat' to cut them anew."
+        )
+    length = stored + reading.added_tokens
+    if reading.overlong == "truncate":
+        length = np.minimum(length, reading.seq_len)
+    elif reading.overlong == "drop":
+        length = np.where(length > reading.seq_len, 0, length)
+    return Documents(arrays, item, codebooks, stored, length, missing)
+
+
+def take(arrays: Arrays, rows: NDArray[Any]) -> Arrays:
+    return Arrays(*(column[rows] for column in arrays))
+
+
+def shape_of(table: RunTable, arrays: Arrays, row: int) -> tuple[int, ...]:
+    return tuple(arrays.shape[row, -table.kinds[arrays.kind[row]].ndim :].tolist())
+
+
+def _unfold(
+    table: RunTable, arrays: Arrays, reading: Reading, where: str
+) -> tuple[Arrays, Integers, Integers]:
+    """Make a document of each item on a batch axis, and count its codebooks."""
+    rows, items, counts = [], [], []
+    for row, sample in enumerate(arrays.sample.tolist()):
+        shape, meta = shape_of(table, arrays, row), table.meta[sample]
+        batched = reading.batch_axis
+        if batched is None:
+            batched = "codec_name" in meta and meta.get("batch_size") == shape[0]
+        batched = batched and len(shape) > 1
+        leading = [size for size in shape[batched:-1] if size != 1]
+        count = leading[0] if leading else 1
+        offsets = reading.codebook_offsets
+        if len(leading) > 1 or (count != 1 and not reading.codebooks):
+            raise DataError(
+                f"{where}: {reading.field!r} of the sample {table.keys[sample]!r} has the shape "
+                f"{shape}. Say how to read it with Source(..., codebooks='interleave' or 'stack'), "
+                "and batch_axis=True if its first axis counts documents."
+            )
+        if isinstance(offsets, tuple) and len(offsets) != count:
+            raise DataError(
+                f"{where}: the sample {table.keys[sample]!r} has {count} codebooks, but "
+                f"codebook_offsets has {len(offsets)} entries. Give one for each."
+            )
+        for item in range(shape[0]) if batched else [WHOLE]:
+            rows.append(row)
+            items.append(item)
+            counts.append(count)
+    chosen, item_column, count_column = (np.array(c, np.int64) for c in (rows, items, counts))
+    return take(arrays, chosen), item_column, count_column

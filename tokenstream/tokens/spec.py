@@ -1,0 +1,170 @@
+"""How one source is read as tokens, once every "auto" has been settled against its catalog."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from tokenstream.catalog.catalog import Catalog
+from tokenstream.catalog.filters import Filter
+from tokenstream.catalog.source import Source, SpecialId
+from tokenstream.errors import DataError
+from tokenstream.formats.index.manifest import FieldSummary
+
+PACKINGS = ("auto", "concat", "best_fit", "prepacked")
+OVERLONG_POLICIES = ("auto", "split", "truncate", "drop", "error")
+
+
+@dataclass(frozen=True)
+class PackOptions:
+    """The data set's options, which all its sources share."""
+
+    seq_len: int
+    packing: str = "auto"
+    overlong: str = "auto"
+    eos_id: SpecialId = "auto"
+    bos_id: SpecialId = "auto"
+    extras: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reading:
+    seq_len: int
+    packing: str
+    overlong: str
+    field: str
+    mask_field: str | None
+    extras: tuple[str, ...]
+    filter: Filter
+    skip_missing: bool
+    bos_id: int | None
+    eos_id: int | None
+    boundary_id: int | None  # what ends a document inside a prepacked row
+    token_offset: int
+    codebooks: str | None
+    codebook_offsets: int | tuple[int, ...]
+    batch_axis: bool | None
+
+    @property
+    def added_tokens(self) -> int:
+        return (self.bos_id is not None) + (self.eos_id is not None)
+
+    def identity(self) -> dict[str, Any]:
+        """The options that change the stream, as plain data."""
+        return {
+            "packing": self.packing,
+            "overlong": self.overlong if self.overlong in ("truncate", "drop") else None,
+            "field": self.field,
+            "mask_field": self.mask_field,
+            "bos_id": self.bos_id,
+            "eos_id": self.eos_id if self.boundary_id is None else self.boundary_id,
+            "token_offset": self.token_offset or None,
+            "codebooks": self.codebooks,
+            "codebook_offsets": self.codebook_offsets or None,
+            "batch_axis": self.batch_axis,
+            **self.filter.identity(),
+        }
+
+
+def settle(source: Source, catalog: Catalog, options: PackOptions) -> Reading:
+    fields = field_summaries(catalog)
+    mask_field = source._mask_field
+    if mask_field == "loss_mask" and mask_field not in fields:
+        mask_field = None
+    field = source._field or find_token_field(source.name, catalog, [mask_field, *options.extras])
+    for name in filter(None, (field, mask_field, *options.extras)):
+        if name not in fields:
+            raise DataError(
+                f"{source.name} has no array named {name!r}. It has: {_names(fields) or 'none'}."
+            )
+    if not _holds_integers(fields[field]):
+        raise DataError(f"{source.name}: {field!r} holds {_dtypes(fields[field])}, not token ids.")
+
+    packing, overlong = options.packing, options.overlong
+    if packing == "auto":
+        prepacked = all(shard.entry["layout"] == "packed_json" for shard in catalog.shards)
+        packing = "prepacked" if prepacked else "best_fit" if mask_field else "concat"
+    if overlong == "auto":
+        overlong = "error" if mask_field and packing == "best_fit" else "split"
+    bos_id = _special_id("bos_id", source._bos_id, options.bos_id, source, catalog)
+    eos_id = _special_id("eos_id", source._eos_id, options.eos_id, source, catalog)
+    return Reading(
+        seq_len=options.seq_len,
+        packing=packing,
+        overlong=overlong,
+        field=field,
+        mask_field=mask_field,
+        extras=options.extras,
+        filter=source._filter,
+        skip_missing=source._skip_missing,
+        bos_id=None if packing == "prepacked" else bos_id,
+        eos_id=None if packing == "prepacked" else eos_id,
+        boundary_id=eos_id if packing == "prepacked" else None,
+        token_offset=source._token_offset,
+        codebooks=source._codebooks,
+        codebook_offsets=source._codebook_offsets,
+        batch_axis=source._batch_axis,
+    )
+
+
+def field_summaries(catalog: Catalog) -> dict[str, list[FieldSummary]]:
+    """Each array's summaries, from the shards that have it."""
+    fields: dict[str, list[FieldSummary]] = {}
+    for shard in catalog.shards:
+        for name, summary in shard.entry["fields"].items():
+            fields.setdefault(name, []).append(summary)
+    return fields
+
+
+def find_token_field(name: str, catalog: Catalog, taken: Collection[str | None] = ()) -> str:
+    fields = field_summaries(catalog)
+    if len(named := catalog.info_values("field")) == 1 and named[0] in fields:
+        return str(named[0])
+    if "input_ids" in fields and all(s.entry["layout"] == "packed_json" for s in catalog.shards):
+        return "input_ids"
+    candidates = [
+        field
+        for field, summaries in fields.items()
+        if field not in taken
+        and not field.endswith("mask")
+        and _holds_integers(summaries)
+        and any(sum(summary["values"]) for summary in summaries)
+    ]
+    # Beside real arrays, a JSON list is metadata.
+    candidates = [field for field in candidates if not fields[field][0]["json"]] or candidates
+    if len(candidates) == 1:
+        return candidates[0]
+    if candidates:
+        raise DataError(
+            f"{name} has several arrays that could be the tokens: {_names(candidates)}. "
+            f"Choose one with Source(..., field={candidates[0]!r})."
+        )
+    raise DataError(
+        f"{name} holds no tokens: no sample has integers in an npz, npy or JSON member. "
+        "Tokenize text with `tokenstream write`, or read other samples with SampleDataset."
+    )
+
+
+def _special_id(
+    name: str, own: SpecialId, shared: SpecialId, source: Source, catalog: Catalog
+) -> int | None:
+    for choice in (own, shared):
+        if choice != "auto":
+            return choice
+    if len(named := catalog.info_values(name)) > 1:
+        raise DataError(
+            f"The shards of {source.name} disagree on their {name}: {_names(named)}. "
+            f"Pass {name}=, or give them as separate sources of a Mix."
+        )
+    return None if named[0] is None else int(named[0]) + source._token_offset
+
+
+def _holds_integers(summaries: list[FieldSummary]) -> bool:
+    return all(dtype[1] in "iu" for summary in summaries for dtype in summary["dtypes"])
+
+
+def _dtypes(summaries: list[FieldSummary]) -> str:
+    return _names({dtype: None for summary in summaries for dtype in summary["dtypes"]})
+
+
+def _names(names: Collection[object]) -> str:
+    return ", ".join(map(repr, list(names)[:20]))

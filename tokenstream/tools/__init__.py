@@ -1,0 +1,1 @@
+"""One entry for each verb of the command line."""

@@ -1,0 +1,1 @@
+"""Rewriting shards as indexed blocks, or in another layout."""

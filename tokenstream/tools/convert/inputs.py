@@ -1,0 +1,125 @@
+"""What `convert` reads: a task's shards as samples, or as documents of tokens."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenstream.catalog.filters import Filter
+from tokenstream.catalog.listing import Shard
+from tokenstream.catalog.scanning import SampleStream
+from tokenstream.errors import DataError
+from tokenstream.formats.bf16.container import Profile
+from tokenstream.formats.samples import decode as members
+from tokenstream.formats.samples.describe import describe, load_fields
+from tokenstream.formats.samples.keys import FileKeys
+from tokenstream.storage import FileInfo, Storage, urls
+
+Items = Sequence[Shard | FileInfo]
+
+
+class Sample(NamedTuple):
+    key: str
+    members: dict[str, bytes]
+    where: str
+
+
+class Document(NamedTuple):
+    key: str
+    tokens: NDArray[Any]
+    mask: NDArray[Any] | None
+    meta: dict[str, Any]
+    where: str
+
+
+class Samples:
+    """The samples that `keeps` selects, checked against the shards' indexes where they have any."""
+
+    def __init__(self, storage: Storage, items: Items, keeps: Filter) -> None:
+        self._storage, self._items, self._keeps = storage, items, keeps
+        self.count = 0
+        self.metadata: bytes | None = None  # a lone shard's manifest.json, while it stays true
+
+    def __iter__(self) -> Iterator[Sample]:
+        file_keys, keeps = FileKeys(), self._keeps
+        for item in self._items:
+            where, entry = urls.redact(item.url), item.entry if isinstance(item, Shard) else None
+            stream = SampleStream(self._storage, item.url, entry)
+            for key, found in stream:
+                parts = [(extension, 0, member.data) for extension, member in found.items()]
+                if not keeps or keeps.keeps(key, describe(key, parts, where).meta or {}, where):
+                    key = file_keys.key_for(urls.name(item.url)) if stream.is_lone_file else key
+                    self.count += 1
+                    yield Sample(key, {extension: data for extension, _, data in parts}, where)
+            self.metadata = stream.metadata if len(self._items) == 1 and not keeps else None
+
+
+@dataclass(frozen=True)
+class DocumentReader:
+    field: str
+    mask_field: str | None
+    skip_missing: bool
+    batch_axis: bool | None
+    prepacked: bool
+    boundary_id: int | None  # what ends a document in a packed row that states no lengths
+    profile: Profile | None
+
+    def documents(self, sample: Sample) -> Iterator[Document]:
+        """A packed row holds several documents, and so does a token file's batch."""
+        key, where = sample.key, sample.where
+        arrays: dict[str, NDArray[Any]] = {}
+        for extension, data in sample.members.items():
+            what = f"{where}: {key + '.' + extension!r}"
+            arrays = load_fields(extension, data, what, self.profile) | arrays
+        tokens, mask = arrays.get(self.field), arrays.get(self.mask_field or "")
+        if tokens is None and self.skip_missing:
+            return
+        if tokens is None:
+            raise DataError(
+                f"{where}: the sample {key!r} has no array {self.field!r} of numbers. "
+                "To pass over such samples, use Source(..., skip_missing=True)."
+            )
+        meta = self._meta(sample, arrays)
+        batched = self.batch_axis
+        if batched is None:
+            batched = "codec_name" in meta and meta.get("batch_size") == len(tokens)
+        if self.prepacked:
+            ends = self._document_ends(sample, tokens, arrays.get("lengths"))
+            for number, (start, end) in enumerate(pairwise([0, *ends])):
+                part = None if mask is None else mask[..., start:end]
+                yield Document(f"{key}-{number}", tokens[..., start:end], part, meta, where)
+        elif batched and tokens.ndim > 1:
+            meta = {n: v for n, v in meta.items() if n not in ("batch_size", "shapes_summary")}
+            for number, item in enumerate(tokens):
+                part = mask[number] if mask is not None and mask.shape == tokens.shape else mask
+                yield Document(f"{key}-{number}", item, part, meta, where)
+        else:
+            yield Document(key, tokens, mask, meta, where)
+
+    def _meta(self, sample: Sample, arrays: dict[str, NDArray[Any]]) -> dict[str, Any]:
+        carriers = {e: data for e, data in sample.members.items() if re.search("(?i)npz|json", e)}
+        meta = members.decode_sample(sample.key, carriers, sample.where, self.profile)["meta"]
+        taken = (self.field, self.mask_field, "lengths" if self.prepacked else None)
+        return {n: value for n, value in meta.items() if n not in taken or n not in arrays}
+
+    def _document_ends(
+        self, sample: Sample, row: NDArray[Any], lengths: NDArray[Any] | None
+    ) -> list[int]:
+        size = row.shape[-1]
+        if lengths is not None:
+            if lengths.ndim != 1 or (lengths < 0).any() or lengths.sum() > size:
+                raise DataError(
+                    f"{sample.where}: the 'lengths' of {sample.key!r} do not fit its row of {size} "
+                    "tokens. Write the shard again."
+                )
+            return [int(end) for end in np.cumsum(lengths[lengths > 0])]
+        if self.boundary_id is None or not size:
+            return [size]
+        is_eos = (row == self.boundary_id).reshape(-1, size).all(axis=0)
+        # Of the EOS ids that close a row, the first ends a document and the rest are padding.
+        used = min(size, int(np.flatnonzero(~is_eos).max(initial=-1)) + 2)
+        return [*(np.flatnonzero(is_eos[: used - 1]) + 1).tolist(), used]

@@ -1,0 +1,167 @@
+"""Storing the indexes of shards that others wrote, so that no machine has to scan them again."""
+
+import os
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tokenstream.catalog import snapshots
+from tokenstream.catalog.catalog import Catalog, cached_shard, keep_shard, scan_files
+from tokenstream.catalog.listing import (
+    Shard,
+    list_folder,
+    list_source,
+    manifest_shards,
+    read_manifest,
+    shared_info,
+)
+from tokenstream.catalog.runs import RunReader
+from tokenstream.errors import DamagedError, ExistsError, NotFoundError
+from tokenstream.formats.index.manifest import (
+    INDEX_FOLDER,
+    MANIFEST_NAME,
+    Manifest,
+    ShardEntry,
+    index_name,
+)
+from tokenstream.runtime.processes import check_options
+from tokenstream.runtime.threads import map_ahead
+from tokenstream.storage import FileInfo, Storage, urls
+
+
+@dataclass(frozen=True)
+class IndexReport:
+    url: str  # what to give a data set as its source
+    shards: int
+    scanned: int  # the shards that were new or had changed
+    samples: int
+    snapshot: str  # the digest that loader states name
+
+
+def index(
+    url: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    cluster: str | None = None,
+    progress: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> IndexReport:
+    """Index the shards in a folder, or of a pattern, and store a manifest beside them or at `out`.
+
+    Run it again when shards have arrived: it scans only those that are new or have changed.
+    """
+    check_options(workers, executor, cluster)
+    storage, url = Storage(storage_options), urls.normalize(url)
+    base, files, is_folder = _find_files(storage, url)
+    target = base if out is None else urls.normalize(out)
+    if out is None and not is_folder:
+        raise ValueError(
+            f"{urls.redact(url)} names only some of a folder's shards, and a manifest beside them "
+            "would hide the rest. Index the folder, or choose a place with out= (--out)."
+        )
+    old = _readable_manifest(storage, target)
+    written = old is not None and not old.info.get("scanned")
+    if old is not None and written and target != base:
+        raise ExistsError(f"{urls.redact(target)} already holds a data set. Choose another --out.")
+    if old is not None and written:
+        _check_complete(old, base, files)
+
+    info = _inherited_info(storage, base, files)
+    present = {file.url for file in storage.list(urls.join(target, INDEX_FOLDER))}
+    known = {shard.url: shard for shard in manifest_shards(old, target)} if old else {}
+    reader, entries, new = RunReader(storage), {}, []
+    for file in files:
+        shard = known.get(file.url)
+        if shard and _describes(shard, file) and shard.index_file in present:
+            entries[file] = shard.entry
+        elif shard := cached_shard(file):
+            entries[file] = _store(storage, target, shard.entry, reader.index_file(shard))
+        else:
+            new.append(file)
+    for file, entry, data in scan_files(
+        storage, new, progress=progress, workers=workers, executor=executor, cluster=cluster
+    ):
+        entries[file] = _store(storage, target, entry, data)
+        keep_shard(file, entry, data)  # An interrupted run continues from these.
+
+    named: list[ShardEntry] = [{**entries[f], "name": urls.relative(f.url, base)} for f in files]
+    manifest = Manifest(named, info | {"scanned": True})
+    if target != base:
+        manifest.info["base"] = urls.redact(base)
+    catalog = Catalog(manifest_shards(manifest, target), growing=True)
+    if old is None or old.shards != named or (not written and old.info != manifest.info):
+        # The snapshot first: a manifest must never name one that is not there.
+        snapshot_url = urls.join(target, snapshots.snapshot_name(catalog.digest))
+        storage.write(snapshot_url, snapshots.encode(catalog))
+        storage.write(urls.join(target, MANIFEST_NAME), manifest.encode())
+    samples = int(catalog.run_column("samples").sum())
+    return IndexReport(urls.redact(target), len(files), len(new), samples, catalog.digest)
+
+
+def _find_files(storage: Storage, url: str) -> tuple[str, list[FileInfo], bool]:
+    """The folder that shard names are relative to, the shards, and whether they are all it has."""
+    is_pattern = urls.has_glob(url) or urls.expand_braces(url) != [url]
+    if (os.path.isdir(url) or not is_pattern) and (files := list_folder(storage, url)):
+        return url, files, True
+    files = []
+    for item in list_source([url], storage).items:
+        if (file := item if isinstance(item, FileInfo) else storage.stat(item.url)) is None:
+            raise NotFoundError(f"The shard {urls.redact(item.url)} does not exist.")
+        files.append(file)
+    base = urls.parent(files[0].url)
+    for file in files:
+        while not _is_inside(file.url, base):
+            if urls.parent(base) == base:
+                raise ValueError(f"The shards of {urls.redact(url)} have no folder in common.")
+            base = urls.parent(base)
+    return base, files, False
+
+
+def _is_inside(url: str, folder: str) -> bool:
+    try:
+        return bool(urls.relative(url, folder))
+    except ValueError:
+        return False
+
+
+def _inherited_info(storage: Storage, base: str, files: list[FileInfo]) -> dict[str, Any]:
+    """An EOS id and the like, from the manifest of `base` or those of the data sets below it."""
+    if (manifest := _readable_manifest(storage, base)) is not None:
+        return {name: value for name, value in manifest.info.items() if name != "base"}
+    folders = sorted({urls.parent(file.url) for file in files} - {base})
+    known: dict[str, Shard] = {}
+    manifests = map_ahead(partial(_readable_manifest, storage), folders, threads=8)
+    for folder, inner in zip(folders, manifests, strict=True):
+        known |= {shard.url: shard for shard in manifest_shards(inner, folder)} if inner else {}
+    return shared_info([known.get(file.url, file) for file in files], urls.redact(base))
+
+
+def _check_complete(manifest: Manifest, base: str, files: list[FileInfo]) -> None:
+    """A written data set's manifest is the only record of a shard that is lost or cut."""
+    sizes = {file.url: file.size for file in files}
+    for shard in manifest_shards(manifest, base):
+        if sizes.get(shard.url) != shard.entry["size"]:
+            raise DamagedError(
+                f"The shard {urls.redact(shard.url)} is missing, or is not the size that was "
+                f"written. Restore it; or, to index what is left, remove {MANIFEST_NAME}."
+            )
+
+
+def _describes(shard: Shard, file: FileInfo) -> bool:
+    return shard.entry["size"] == file.size and shard.entry["version"] in ("", file.version)
+
+
+def _store(storage: Storage, target: str, entry: ShardEntry, data: bytes) -> ShardEntry:
+    storage.write(urls.join(target, index_name(entry)), data)
+    return entry
+
+
+def _readable_manifest(storage: Storage, folder: str) -> Manifest | None:
+    with suppress(DamagedError):  # Indexing anew is the remedy for a damaged manifest.
+        return read_manifest(storage, folder)
+    return None

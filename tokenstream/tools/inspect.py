@@ -1,0 +1,270 @@
+"""What a source holds, worked out from its indexes."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from tokenstream.arguments import whole_number
+from tokenstream.catalog.catalog import Catalog, Run, open_catalog
+from tokenstream.catalog.listing import Shard, unlisted_files
+from tokenstream.catalog.runs import RunReader
+from tokenstream.catalog.source import Location, Source, as_source
+from tokenstream.errors import DataError
+from tokenstream.formats.index import builder as index
+from tokenstream.formats.index.table import RunTable
+from tokenstream.runtime.progress import progress_bar
+from tokenstream.runtime.threads import map_ahead
+from tokenstream.storage import Storage, urls
+from tokenstream.text.tokenizer import Tokenizer, load_tokenizer
+from tokenstream.tokens.copying import load_member_field
+from tokenstream.tokens.source import TokenSource
+from tokenstream.tokens.spec import PackOptions, field_summaries, find_token_field, settle
+
+_SHOWN_IDS = 16
+_DECODED_IDS = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    """Plain data, so `dataclasses.asdict` gives what `tokenstream inspect --json` prints."""
+
+    shards: int
+    size: int  # bytes in all shards
+    unlisted_shards: int  # beside a manifest that does not list them; counted nowhere else
+    samples: int
+    field: str | None  # the array that holds the tokens, if one does
+    tokens: int | None
+    hours: float | None  # from the `duration_s` or `duration` of each sample
+    members: dict[str, int]  # how many samples have each extension
+    fields: dict[str, dict[str, Any]]  # each array's dtypes, samples and values
+    metadata: list[str]  # the names that `where` and `split` can use
+    languages: dict[str, int]  # samples, by `language` or `lang`
+    lengths: dict[str, float]  # min, median, mean and max of the last axis of `field`
+    histogram: list[dict[str, int]]  # how many samples have a length from `low` to `high`
+    packing: dict[str, dict[str, float]]  # for each way to pack: rows, padding and overlong
+    info: dict[str, Any]  # tokenizer, eos_id, bos_id, codecs and sample_rate, where stored
+    examples: list[dict[str, Any]]
+    notes: list[str]  # why something above is missing
+
+
+def inspect(
+    source: Location | Source,
+    *,
+    seq_len: int | None = None,
+    tokenizer: Any = None,
+    examples: int = 3,
+    progress: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Inspection:
+    """Count what `source` holds. Shards with no index are scanned first, once for each machine.
+
+    Args:
+        source: With a `Source`, its `field`, `where` and split apply.
+        seq_len: Also plan an epoch at this length, to tell its rows and padding.
+        tokenizer: "bytes", a Hugging Face name or folder, or a tokenizer, to decode the examples.
+        examples: How many of the first samples to show.
+    """
+    spec, count = as_source(source, storage_options), whole_number(examples, "examples")
+    seq_len = None if seq_len is None else whole_number(seq_len, "seq_len", 1)
+    decoder = None if tokenizer is None else load_tokenizer(tokenizer)
+    storage = Storage(spec._storage_options)
+    catalog, reader = open_catalog(spec._urls, storage, progress=progress), RunReader(storage)
+    notes: list[str] = []
+    field = _token_field(spec, catalog, notes)
+
+    def tally_shard(shard: Shard) -> _Tally:
+        return _Tally.of(shard, reader.index_file(shard), spec, field)
+
+    total = _Tally()
+    with progress_bar("Counting", len(catalog.shards), show=progress) as advance:
+        for tally in map_ahead(tally_shard, catalog.shards, threads=4):
+            total.add(tally)
+            advance(1)
+    summaries = field_summaries(catalog)
+    stored = {name: catalog.info_values(name) for name in ("tokenizer", "eos_id", "bos_id")}
+    info = {name: found[0] for name, found in stored.items() if len(found) == 1}
+    return Inspection(
+        shards=len(catalog.shards),
+        size=sum(shard.entry["size"] for shard in catalog.shards),
+        unlisted_shards=len(unlisted_files(spec._urls, storage, catalog.shards)),
+        samples=total.samples,
+        field=field,
+        tokens=None if field is None else total.values[field],
+        hours=total.seconds / 3600 if total.seconds else None,
+        members=dict(total.members.most_common()),
+        fields={
+            name: {
+                "dtypes": sorted({_dtype_name(d) for s in summaries[name] for d in s["dtypes"]}),
+                "samples": samples,
+                "values": total.values[name],
+            }
+            for name, samples in total.arrays.most_common()
+            if samples
+        },
+        metadata=sorted(total.metadata),
+        languages=dict(total.languages.most_common()),
+        lengths=_statistics(total.lengths),
+        histogram=_histogram(total.lengths),
+        packing=_packing(spec, storage, catalog, seq_len, notes) if seq_len and field else {},
+        info={name: value for name, value in info.items() if value is not None} | total.info,
+        examples=list(islice(_examples(total.runs, reader, spec, field, decoder), count)),
+        notes=notes,
+    )
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.samples, self.seconds = 0, 0.0
+        self.members: Counter[str] = Counter()
+        self.arrays: Counter[str] = Counter()
+        self.values: Counter[str] = Counter()
+        self.languages: Counter[str] = Counter()
+        self.lengths: Counter[int] = Counter()
+        self.metadata: set[str] = set()
+        self.info: dict[str, Any] = {}
+        self.runs: list[Run] = []  # those with a sample that the source keeps
+
+    @classmethod
+    def of(cls, shard: Shard, index_file: bytes, spec: Source, field: str | None) -> "_Tally":
+        tally, where = cls(), urls.redact(shard.url)
+        for number, (start, end) in enumerate(index.table_ranges(shard.entry)):
+            table = RunTable(index_file[start:end], f"The index of {where}")
+            if kept := _kept(table, spec, where):
+                tally._count(table, kept, field)
+                tally.runs.append(Run(shard, number))
+        with suppress(ValueError, TypeError, KeyError, RecursionError):  # Anyone may have made it.
+            stated = json.loads(index.shard_metadata(index_file, shard.entry))
+            tally.info = {name: stated[name] for name in ("codecs", "sample_rate")}
+        return tally
+
+    def add(self, other: "_Tally") -> None:
+        self.samples += other.samples
+        self.seconds += other.seconds
+        for name in ("members", "arrays", "values", "languages", "lengths", "metadata"):
+            getattr(self, name).update(getattr(other, name))
+        self.info = self.info or other.info
+        self.runs += other.runs
+
+    def _count(self, table: RunTable, kept: list[int], field: str | None) -> None:
+        self.samples += len(kept)
+        extensions = table.member_extension[np.isin(table.member_sample, kept)]
+        for number, count in enumerate(np.bincount(extensions).tolist()):
+            self.members += {table.extensions[number].lower(): count}
+        for name in dict.fromkeys(kind.field for kind in table.kinds):
+            arrays = table.arrays(name)
+            shapes = arrays.shape[np.isin(arrays.sample, kept)]
+            self.arrays[name] += len(shapes)
+            self.values[name] += int(shapes.prod(axis=1).sum())
+            self.lengths.update(shapes[:, -1].tolist() if name == field else ())
+        for meta in filter(None, map(table.meta.__getitem__, kept)):
+            self.metadata.update(meta)
+            if language := meta.get("language", meta.get("lang")):
+                self.languages[str(language)] += 1
+            seconds = meta.get("duration_s", meta.get("duration"))
+            if isinstance(seconds, int | float) and 0 < seconds < 1e12:
+                self.seconds += seconds
+
+
+def _kept(table: RunTable, spec: Source, where: str) -> list[int]:
+    if not spec._filter:
+        return list(range(table.sample_count))
+    pairs = enumerate(zip(table.keys, table.meta, strict=True))
+    return [number for number, (key, meta) in pairs if spec._filter.keeps(key, meta, where)]
+
+
+def _token_field(spec: Source, catalog: Catalog, notes: list[str]) -> str | None:
+    if spec._field is not None:
+        return settle(spec, catalog, PackOptions(1, eos_id=None, bos_id=None)).field
+    try:
+        return find_token_field(spec.name, catalog, [spec._mask_field])
+    except DataError as error:
+        notes += [str(error)] if field_summaries(catalog) else []
+        return None
+
+
+def _dtype_name(dtype: str) -> str:
+    return dtype if dtype == "bf16" else np.dtype(dtype).name
+
+
+def _statistics(lengths: Counter[int]) -> dict[str, float]:
+    if not lengths:
+        return {}
+    values, counts = np.array(sorted(lengths.items())).T
+    passed = np.cumsum(counts)
+    middle = values[np.searchsorted(passed, [(passed[-1] - 1) // 2, passed[-1] // 2], "right")]
+    return {
+        "min": int(values[0]),
+        "median": float(middle.mean()),
+        "mean": float(np.average(values, weights=counts)),
+        "max": int(values[-1]),
+    }
+
+
+def _histogram(lengths: Counter[int]) -> list[dict[str, int]]:
+    """Bins that end at powers of two, as sequence lengths do."""
+    bins: Counter[int] = Counter()
+    for length, count in lengths.items():
+        bins[max(length - 1, 0).bit_length()] += count
+    return [
+        {"low": 2 ** (power - 1) + 1 if power else 0, "high": 2**power, "samples": bins[power]}
+        for power in range(min(bins, default=0), max(bins, default=-1) + 1)
+    ]
+
+
+def _packing(
+    spec: Source, storage: Storage, catalog: Catalog, seq_len: int, notes: list[str]
+) -> dict[str, dict[str, float]]:
+    """What PackedDataset would plan with its default seed, splitting overlong documents."""
+    if all(shard.entry["layout"] == "packed_json" for shard in catalog.shards):
+        notes.append("The samples are rows that are already packed, and are passed through whole.")
+        return {}
+    options = PackOptions(seq_len, overlong="split")
+    try:
+        plans = {
+            way: TokenSource(spec, storage, catalog, replace(options, packing=way), seed=0)
+            for way in ("concat", "best_fit")
+        }
+    except DataError as error:
+        notes.append(str(error))
+        return {}
+    overlong = plans["best_fit"].counts["overlong_documents"]
+    return {
+        way: {"rows": p.rows, "padding": 1 - p.tokens / (p.rows * seq_len), "overlong": overlong}
+        for way, p in plans.items()
+    }
+
+
+def _examples(
+    runs: list[Run], reader: RunReader, spec: Source, field: str | None, decoder: Tokenizer | None
+) -> Iterator[dict[str, Any]]:
+    for run in runs:
+        fetched = reader.fetch(run)
+        table = fetched.table
+        arrays = table.arrays(field or "")
+        token_member = dict(zip(arrays.sample.tolist(), arrays.member.tolist(), strict=True))
+        for sample in _kept(table, spec, fetched.where):
+            example: dict[str, Any] = {
+                "key": table.keys[sample],
+                "members": {extension: size for extension, _, size in table.sample_members(sample)},
+                "meta": {name: _finite(value) for name, value in table.meta[sample].items()},
+            }
+            if field and sample in token_member:
+                block = fetched.block(int(table.sample_block[sample]))
+                tokens = load_member_field(fetched, field, token_member[sample], block)
+                ids = tokens.flat[:_DECODED_IDS].tolist()
+                example |= {"shape": list(tokens.shape), "ids": ids[:_SHOWN_IDS]}
+                if decoder is not None:
+                    example["text"] = decoder.decode(i for i in ids if 0 <= i < 2**32)
+            yield example
+
+
+def _finite(value: Any) -> Any:
+    """Strict JSON has no NaN."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

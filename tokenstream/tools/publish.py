@@ -1,0 +1,190 @@
+"""Puts a finished data set on IPFS, through a Kubo node or Lighthouse."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from tokenstream.errors import DamagedError, DataError, NotFoundError, StorageError
+from tokenstream.runtime.progress import progress_bar
+from tokenstream.storage import urls
+from tokenstream.storage.backend import FileInfo
+from tokenstream.storage.http import client as web
+from tokenstream.storage.ipfs.cid import CID
+from tokenstream.storage.ipfs.discovery import find_node, web_address
+from tokenstream.storage.retry import Effort
+from tokenstream.storage.secrecy import cut_chain, scrub
+from tokenstream.storage.storage import Storage
+
+_MANIFEST, _MARKER = "tokenstream.json", "tokenstream.unfinished"
+_LIGHTHOUSE = "https://upload.lighthouse.storage"
+_LIGHTHOUSE_QUERY = {"wrap-with-directory": "false", "cid-version": "1"}
+# All that shapes a CID is spelled out, so that a node's own settings do not change it.
+_KUBO_QUERY = {
+    "cid-version": "1",
+    "hash": "sha2-256",
+    "chunker": "size-262144",
+    "raw-leaves": "true",
+    "trickle": "false",
+    "inline": "false",
+    "max-file-links": "174",
+    "max-directory-links": "0",
+    "max-hamt-fanout": "256",
+    "wrap-with-directory": "false",
+    "pin": "true",
+    "progress": "false",
+    "silent": "true",  # A line for each file would fill the socket while we are still sending.
+}
+_ROOT = "dataset"  # The folder's own name is no part of its CID.
+_ANSWER_SECONDS = 3600  # A node answers only when it has pinned everything.
+
+
+def publish(
+    source: "str | os.PathLike[str]",
+    *,
+    api: str | None = None,
+    lighthouse: bool = False,
+    progress: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> str:
+    """Add a folder to IPFS, pin it, and return its `ipfs://CID`. Equal data gets an equal CID.
+
+    `api` is the address of a Kubo node's RPC API, by default the local node's. `lighthouse`
+    uploads to Lighthouse instead, with the key in LIGHTHOUSE_API_KEY. Hidden files are left out.
+    """
+    storage, folder = Storage(storage_options), urls.normalize(source)
+    files = _files_to_publish(storage, folder)
+    headers = {"Authorization": f"Bearer {_lighthouse_key()}"} if lighthouse else {}
+    address = web_address(api) if api else _LIGHTHOUSE if lighthouse else find_node()
+    query = urlencode(_LIGHTHOUSE_QUERY if lighthouse else _KUBO_QUERY)
+    url = f"{address.removesuffix('/api/v0')}/api/v0/add?{query}"
+    client, form = web.Client(headers), _Form(storage, files, with_folders=not lighthouse)
+    effort = Effort(f"publish {urls.redact(folder)}", storage.counters)
+
+    def attempt() -> str:
+        with progress_bar("Publishing", form.length, show=progress) as advance:
+            response = client.request(
+                url, effort, form.headers, body=form.body(advance), timeout=_ANSWER_SECONDS
+            )
+        if response.status != 200:
+            raise _refusal(response, effort, lighthouse)
+        with closing(response):
+            return _root_cid(b"".join(response.chunks()).decode(errors="replace"), effort)
+
+    try:
+        return f"ipfs://{effort.run(attempt)}"
+    except StorageError as error:
+        cut_chain(error)
+        raise
+
+
+def _files_to_publish(storage: Storage, folder: str) -> dict[str, FileInfo]:
+    shown = urls.redact(folder)
+    named = ((urls.relative(file.url, folder), file) for file in storage.list(folder))
+    files = {name: file for name, file in named if "/." not in f"/{name}"}
+    for name in [name for name in files if name.rpartition("/")[2] == _MARKER]:
+        if name.removesuffix(_MARKER) + _MANIFEST not in files:
+            raise DataError(
+                f"{urls.redact(urls.parent(files[name].url))} is unfinished: it is being written, "
+                "or its writer was interrupted. Let it finish or write it again, then publish it."
+            )
+        del files[name]
+    if files:
+        return files
+    if storage.stat(folder):
+        raise ValueError(f"{shown} is a file. Publish the folder that holds the data set.")
+    raise NotFoundError(
+        f"{shown} does not exist or holds no files, so there is nothing to publish."
+    )
+
+
+class _Form:
+    """A multipart body that is streamed, and can be sent again."""
+
+    def __init__(self, storage: Storage, files: dict[str, FileInfo], *, with_folders: bool) -> None:
+        self._storage, self._boundary = storage, os.urandom(16).hex()
+        entries: dict[tuple[str, ...], FileInfo | None] = {}
+        for name, file in files.items():
+            path = (_ROOT, *name.split("/"))
+            if with_folders:
+                entries.update(dict.fromkeys(path[:depth] for depth in range(1, len(path))))
+            entries[path] = file
+        # Kubo needs each folder's entries to follow it without a break.
+        self._parts = [(self._head(path, entries[path]), entries[path]) for path in sorted(entries)]
+        self._tail = f"--{self._boundary}--\r\n".encode()
+        self.length = len(self._tail) + sum(
+            len(head) + (file.size if file else 0) + 2 for head, file in self._parts
+        )
+        self.headers = {
+            "Content-Type": f"multipart/form-data; boundary={self._boundary}",
+            "Content-Length": str(self.length),
+        }
+
+    def body(self, advance: Callable[[float], None]) -> Iterator[bytes]:
+        for head, file in self._parts:
+            yield head
+            advance(len(head))
+            sent = 0
+            for chunk in self._storage.stream(file.url) if file else ():
+                sent += len(chunk)
+                if file and sent > file.size:
+                    break
+                yield chunk
+                advance(len(chunk))
+            if file and sent != file.size:
+                raise DamagedError(
+                    f"{urls.redact(file.url)} changed while it was being published. Publish again."
+                )
+            yield b"\r\n"
+        yield self._tail
+
+    def _head(self, path: tuple[str, ...], file: FileInfo | None) -> bytes:
+        name = quote("/".join(path), errors="surrogateescape")
+        return (
+            f"--{self._boundary}\r\n"
+            f'Content-Disposition: form-data; name="file"; filename="{name}"\r\n'
+            f"Content-Type: application/{'octet-stream' if file else 'x-directory'}\r\n\r\n"
+        ).encode()
+
+
+def _lighthouse_key() -> str:
+    if key := os.environ.get("LIGHTHOUSE_API_KEY", "").strip():
+        return key
+    raise StorageError("Cannot publish to Lighthouse: set LIGHTHOUSE_API_KEY to your API key.")
+
+
+def _root_cid(answer: str, effort: Effort) -> str:
+    """One JSON value, or one for each line. The root comes last, and only on success."""
+    entries: list[Any] = []
+    try:
+        whole = json.loads(answer)
+        entries = whole if isinstance(whole, list) else [whole]
+    except ValueError:
+        for line in answer.splitlines():
+            try:
+                entries.append(json.loads(line))
+            except ValueError:
+                entries.append(line)
+    last = entries[-1] if entries and isinstance(entries[-1], dict) else {}
+    try:
+        if "/" not in str(last.get("Name")):
+            CID.parse(str(last.get("Hash")))
+            return str(last["Hash"])
+    except ValueError:
+        pass
+    raise StorageError(
+        f"Cannot {effort.action}: the answer names no CID for the folder, so it may not be "
+        f"stored. Look at the node's log and its free space. It ended: {scrub(answer)[-300:]!r}"
+    )
+
+
+def _refusal(response: web.Response, effort: Effort, lighthouse: bool) -> StorageError:
+    remedy = (
+        "Check LIGHTHOUSE_API_KEY and the account's balance."
+        if lighthouse
+        else "Check that this is the node's API (usually port 5001), not its gateway."
+    )
+    detail = scrub(response.text()).strip()[:300]
+    return StorageError(f"Cannot {effort.action}: {response.describe()} ({detail}). {remedy}")

@@ -1,0 +1,1 @@
+"""Making tarred ASR sets that NeMo loads."""

@@ -1,0 +1,213 @@
+"""Which recordings a repack copies, with which lines, into which shard."""
+
+from __future__ import annotations
+
+import json
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from tokenstream.audio.nemo import manifest as nemo
+from tokenstream.audio.nemo.files import CorpusFiles, loose_url
+from tokenstream.audio.nemo.pairing import Pairing
+from tokenstream.errors import DataError
+from tokenstream.formats import audio
+from tokenstream.storage import Storage, urls
+from tokenstream.tools.repack.sources import Listing, Piece, Recording
+
+# Given tars, or lists of loose files: their listings, in order.
+Lister = Callable[[Sequence[str | Sequence[str]]], list[Listing]]
+
+_LOOSE_FILES_PER_TASK = 2000
+_LOOSE_SHARD_BYTES = 256_000_000
+
+
+class Shard(NamedTuple):
+    pieces: list[Piece]
+    manifest: bytes
+    clips: int
+    seconds: float
+
+
+class _Stored(NamedTuple):
+    """A recording that has lines. Those with the same `home` share a shard, unless resharded."""
+
+    home: int
+    url: str
+    compressed: bool
+    recording: Recording
+
+
+class RepackPlan:
+    """Gathers corpora. Lines wait in the file `spool`, as they can outgrow memory."""
+
+    def __init__(self, storage: Storage, lister: Lister, spool: IO[bytes]) -> None:
+        self._storage, self._lister, self._spool = storage, lister, spool
+        self._stored: list[_Stored | None] = []
+        self._line_recordings, self._line_starts = array("q"), array("q")
+        self.homes = 0
+        self.faults: list[dict[str, Any]] = []
+        self.skipped = self.unlisted = self.without_text = 0
+
+    def add_tarred(
+        self, files: CorpusFiles, tags: dict[str, Any], text_field: str, most_tars: int | None
+    ) -> None:
+        wanted = len(files.tars[:most_tars])
+        listed = wanted if self._lines_name_their_tars(files, wanted) else len(files.tars)
+        listings = self._lister([tar.url for tar in files.tars[:listed]])
+        pairing = Pairing(
+            files,
+            [[recording.name for recording in listing.recordings] for listing in listings]
+            + [[]] * (len(files.tars) - listed),
+        )
+        first = len(self._stored)
+        self._stored += [None] * pairing.first_member(wanted)
+        for manifest, line in self._lines(files):
+            member = pairing.find(manifest, line)
+            tar = pairing.expected_tar(manifest, line) if member is None else pairing.tar_of(member)
+            if tar is None:
+                cause = "no tar holds such a file"
+                self._fault(files.place(manifest, line), line, None, cause)
+            elif tar >= wanted:
+                continue
+            elif member is None:
+                cause = listings[tar].fault or "the tar holds no such file"
+                self._fault(files.place(manifest, line), line, files.tars[tar].url, cause)
+            else:
+                recording = listings[tar].recordings[member - pairing.first_member(tar)]
+                url, compressed = files.tars[tar].url, listings[tar].compressed
+                stored = _Stored(self.homes + tar, url, compressed, recording)
+                self._take(first + member, stored, files, manifest, line, tags, text_field)
+        self.homes += wanted
+        self.unlisted += pairing.unclaimed()
+
+    def add_loose(self, files: CorpusFiles, tags: dict[str, Any], text_field: str) -> None:
+        def url_of(manifest: int, line: nemo.Line) -> str:
+            return loose_url(files.manifests[manifest].url, line.path)
+
+        numbers: dict[str, int] = {}
+        line_files = array("q")
+        for manifest, line in files.lines(self._storage):
+            if not line.skipped:
+                line_files.append(numbers.setdefault(url_of(manifest, line), len(numbers)))
+        every, step = list(numbers), _LOOSE_FILES_PER_TASK
+        listings = self._lister([every[at : at + step] for at in range(0, len(every), step)])
+        recordings = [recording for listing in listings for recording in listing.recordings]
+        sizes = np.array([recording.size for recording in recordings], np.int64)
+        homes = ((np.cumsum(sizes) - sizes) // _LOOSE_SHARD_BYTES).tolist()
+        first = len(self._stored)
+        self._stored += [None] * len(recordings)
+        for (manifest, line), number in zip(self._lines(files), line_files, strict=True):
+            stored = _Stored(self.homes + homes[number], every[number], False, recordings[number])
+            self._take(first + number, stored, files, manifest, line, tags, text_field)
+        self.homes += max(homes, default=-1) + 1
+
+    def shards(self, count: int | None) -> tuple[int, Callable[[int], Shard]]:
+        """How many shards there are, and a function that gives each."""
+        owners = np.frombuffer(self._line_recordings, np.int64)
+        lines_in_order = np.frombuffer(self._line_starts, np.int64)[
+            np.argsort(owners, kind="stable")
+        ]
+        used, line_counts = np.unique(owners, return_counts=True)
+        line_edges = np.concatenate([[0], np.cumsum(line_counts)])
+        stored = [found for found in self._stored if found]
+        if count is None:
+            homes = np.array([found.home for found in stored])
+            edges = [0, *(np.flatnonzero(np.diff(homes)) + 1).tolist(), len(used)]
+        else:
+            edges = _even_edges(line_edges, count)
+
+        def shard(number: int) -> Shard:
+            pieces, lines, seconds = [], [], 0.0
+            for at in range(edges[number], edges[number + 1]):
+                _, url, compressed, recording = stored[at]
+                name = f"{at:08d}.{recording.extension}"
+                pieces.append(Piece(url, compressed, recording.offset, recording.size, name))
+                for start in lines_in_order[line_edges[at] : line_edges[at + 1]].tolist():
+                    self._spool.seek(start)
+                    fields = {"audio_filepath": name} | json.loads(self._spool.readline())
+                    lines.append(nemo.json_line(fields | {"shard_id": number}))
+                    seconds += fields["duration"]
+            return Shard(pieces, b"".join(lines), len(lines), seconds)
+
+        return len(edges) - 1, shard
+
+    def __len__(self) -> int:
+        return len(self._line_starts)
+
+    def _lines(self, files: CorpusFiles) -> Iterator[tuple[int, nemo.Line]]:
+        for manifest, line in files.lines(self._storage):
+            if line.skipped:
+                self.skipped += 1
+            else:
+                yield manifest, line
+
+    def _lines_name_their_tars(self, files: CorpusFiles, wanted: int) -> bool:
+        """Whether the tars after the first `wanted` can stay unread."""
+        if wanted == len(files.tars):
+            return True
+        pairing = Pairing(files, [[]] * len(files.tars))
+        return all(
+            line.skipped or pairing.expected_tar(manifest, line) is not None
+            for manifest, line in files.lines(self._storage)
+        )
+
+    def _take(
+        self,
+        number: int,
+        stored: _Stored,
+        files: CorpusFiles,
+        manifest: int,
+        line: nemo.Line,
+        tags: dict[str, Any],
+        text_field: str,
+    ) -> None:
+        fault, seconds, duration = stored.recording.fault, stored.recording.seconds, line.duration
+        if not fault and seconds is not None:
+            fault = audio.shortfall(seconds, line.offset, duration)
+            duration = duration or round(seconds - line.offset, 6)
+        if fault or not duration:
+            cause = fault or "the line has no duration, and soundfile cannot read the file's"
+            self._fault(files.place(manifest, line), line, stored.url, cause)
+            return
+        text = nemo.transcript(line.fields, text_field)
+        self.without_text += text is None
+        fields = {"duration": duration, "text": text or ""}
+        fields = fields | line.fields | tags | fields
+        if "offset" in fields:
+            fields["offset"] = line.offset
+        fields.setdefault("source_audio_filepath", urls.redact(line.path))
+        self._stored[number] = stored
+        self._line_recordings.append(number)
+        self._line_starts.append(self._spool.tell())
+        self._spool.write(nemo.json_line(fields))
+
+    def _fault(self, place: str, line: nemo.Line, url: str | None, cause: str) -> None:
+        self.faults.append(
+            {
+                "manifest": place,
+                "audio_filepath": urls.redact(line.path),
+                "source": url and urls.redact(url),
+                "cause": cause,
+            }
+        )
+
+
+def _even_edges(line_edges: Any, count: int) -> list[int]:
+    """Cut the recordings into `count` stretches, none empty, of as equal line counts as can be."""
+    recordings = len(line_edges) - 1
+    if count > recordings:
+        raise DataError(
+            f"{count} shards cannot be made from {recordings} audio files, since NeMo needs some "
+            "in each. Ask for fewer shards."
+        )
+    edges = [0]
+    for left in range(count, 1, -1):
+        done = line_edges[edges[-1]]
+        target = done + (line_edges[-1] - done) / left
+        after = int(np.searchsorted(line_edges, target))
+        nearest = min((after, after - 1), key=lambda edge: abs(line_edges[edge] - target))
+        edges.append(min(max(nearest, edges[-1] + 1), recordings - left + 1))
+    return [*edges, recordings]

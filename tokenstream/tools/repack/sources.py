@@ -1,0 +1,177 @@
+"""What a repack's workers do: list the audio in tars and loose files, and copy it by offset."""
+
+from __future__ import annotations
+
+import io
+import tarfile
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import IO, NamedTuple
+
+from tokenstream.errors import DamagedError, NotFoundError
+from tokenstream.formats import audio, compression, tar
+from tokenstream.formats.chunks import ChunkReader
+from tokenstream.formats.samples.keys import is_passed_over
+from tokenstream.runtime.threads import map_ahead
+from tokenstream.storage import Storage, urls
+
+_REQUEST_BYTES = 8 << 20
+_LARGEST_GAP_BYTES = 256 << 10
+_READ_THREADS = 4
+_LOOSE_THREADS = 16
+
+
+class Recording(NamedTuple):
+    """A member of a tar, or a loose file. `offset` counts uncompressed bytes."""
+
+    name: str
+    offset: int
+    size: int
+    extension: str | None
+    seconds: float | None
+    fault: str | None = None
+
+
+class Listing(NamedTuple):
+    recordings: list[Recording]
+    compressed: bool = False
+    fault: str | None = None  # why a tar's list may be incomplete
+
+
+class Piece(NamedTuple):
+    """Bytes to copy, and the name of the member that they become."""
+
+    url: str
+    compressed: bool
+    offset: int
+    size: int
+    name: str
+
+
+def list_audio(task: tuple[Storage, str | Sequence[str]]) -> Listing:
+    """The audio in one tar, or in a number of loose files."""
+    storage, source = task
+    if not isinstance(source, str):
+        threads = 1 if all(map(urls.is_local, source)) else _LOOSE_THREADS
+        return Listing(list(map_ahead(lambda url: _loose(storage, url), source, threads=threads)))
+    try:
+        if urls.is_local(source):
+            with storage.open(source) as file:
+                if tar.is_header(file.read(tar.RECORD)):
+                    return _list_by_seeking(file)
+        return _list_by_streaming(storage, source)
+    except NotFoundError:
+        return Listing([], fault="the tar does not exist")
+
+
+def _list_by_seeking(file: IO[bytes]) -> Listing:
+    """Reads headers only, and carries on past damaged ones."""
+    tar_size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    found: dict[str, Recording] = {}
+    recordings = []
+    try:
+        with tarfile.open(fileobj=file, mode="r:", ignore_zeros=True) as archive:
+            for member in archive:
+                name, offset, size = member.name, member.offset_data, member.size
+                if is_passed_over(name):
+                    continue
+                if member.islnk() and member.linkname in found:
+                    recordings.append(found[member.linkname]._replace(name=name))
+                elif offset + size > tar_size:
+                    fault = f"the tar ends after {tar_size - offset:,} of its {size:,} bytes"
+                    recordings.append(Recording(name, offset, size, None, None, fault))
+                elif member.isreg() and not member.issparse():
+                    found[name] = _probe(name, offset, size, archive.extractfile(member))
+                    recordings.append(found[name])
+    except tarfile.TarError as error:
+        return Listing(recordings, fault=f"the tar is cut short or damaged ({error})")
+    return Listing(recordings)
+
+
+def _list_by_streaming(storage: Storage, url: str) -> Listing:
+    where, recordings = urls.redact(url), []
+    kind, chunks = compression.sniff(storage.stream(url), where)
+    try:
+        plain = compression.decompress_stream(chunks, kind, "the tar")
+        for name, data, offset, member_kind in tar.read_members(plain, "the tar"):
+            if member_kind == "file" and not is_passed_over(name):
+                recordings.append(_probe(name, offset, len(data), io.BytesIO(data)))
+    except DamagedError as error:
+        return Listing(recordings, kind != "tar", str(error).partition(". Restore")[0])
+    return Listing(recordings, kind != "tar")
+
+
+def _loose(storage: Storage, url: str) -> Recording:
+    try:
+        with storage.open(url) if urls.is_local(url) else io.BytesIO(storage.read(url)) as file:
+            return _probe(url, 0, file.seek(0, io.SEEK_END), file)
+    except NotFoundError:
+        return Recording(url, 0, 0, None, None, "the file does not exist")
+
+
+def _probe(name: str, offset: int, size: int, file: IO[bytes] | None) -> Recording:
+    if not size or file is None:
+        return Recording(name, offset, size, None, None, "the file is empty")
+    extension, seconds = audio.true_extension(file), audio.header_duration(file)
+    stated = name.rpartition(".")[2].lower()
+    if extension is None and seconds is not None and stated.isascii() and stated.isalnum():
+        extension = stated
+    fault = None
+    if extension is None:
+        fault = "the file is not audio of a known kind"
+    elif seconds is None and extension == "wav":
+        fault = "the file's header is cut short or damaged"
+    return Recording(name, offset, size, extension, seconds, fault)
+
+
+def tar_size(pieces: Sequence[Piece]) -> int:
+    sizes = (len(tar.header(piece.name, piece.size)) + piece.size for piece in pieces)
+    return sum(size + -size % tar.RECORD for size in sizes) + len(tar.END)
+
+
+def tar_chunks(storage: Storage, pieces: Sequence[Piece]) -> Iterator[bytes]:
+    """The bytes of the tar that holds `pieces`."""
+    for piece, data in zip(pieces, _read(storage, pieces), strict=True):
+        yield b"".join((tar.header(piece.name, piece.size), data, tar.padding(piece.size)))
+    yield tar.END
+
+
+def _read(storage: Storage, pieces: Sequence[Piece]) -> Iterator[bytes | memoryview]:
+    def fetch(near: list[Piece]) -> list[memoryview]:
+        url, start = near[0].url, near[0].offset
+        data = memoryview(storage.read_range(url, start, near[-1].offset + near[-1].size))
+        return [data[piece.offset - start :][: piece.size] for piece in near]
+
+    for compressed, alike in groupby(pieces, lambda piece: piece.compressed):
+        if compressed:
+            for url, its_pieces in groupby(alike, lambda piece: piece.url):
+                yield from _read_compressed(storage, url, list(its_pieces))
+        else:
+            for parts in map_ahead(fetch, _neighbours(list(alike)), threads=_READ_THREADS):
+                yield from parts
+
+
+def _neighbours(pieces: list[Piece]) -> Iterator[list[Piece]]:
+    """Groups that are worth one request."""
+    near = [pieces[0]]
+    for piece in pieces[1:]:
+        gap = piece.offset - near[-1].offset - near[-1].size
+        reach = piece.offset + piece.size - near[0].offset
+        if piece.url != near[0].url or not 0 <= gap <= _LARGEST_GAP_BYTES or reach > _REQUEST_BYTES:
+            yield near
+            near = []
+        near.append(piece)
+    yield near
+
+
+def _read_compressed(storage: Storage, url: str, pieces: list[Piece]) -> Iterator[bytes]:
+    where, stream = urls.redact(url), None
+    for piece in pieces:
+        if stream is None or piece.offset < stream.position:
+            kind, chunks = compression.sniff(storage.stream(url), where)
+            stream = ChunkReader(compression.decompress_stream(chunks, kind, where))
+        stream.skip(piece.offset - stream.position)
+        if len(data := stream.read(piece.size)) < piece.size:
+            raise DamagedError(f"{where} became shorter during the repack. Run it again.")
+        yield data

@@ -1,0 +1,97 @@
+"""The passes of a tokenizing job, and what a worker does in each."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from functools import partial
+
+from tokenstream.errors import DamagedError
+from tokenstream.formats.index.manifest import ShardEntry, digest
+from tokenstream.formats.samples.encode import encode_tokens
+from tokenstream.runtime.progress import progress_bar
+from tokenstream.storage import Storage, urls
+from tokenstream.text.examples import Example, ExampleMaker, Tally
+from tokenstream.tools.tokenize import shuffle
+from tokenstream.tools.tokenize.tasks import FileInput, Files, Parcel, RecordInput, task_size
+from tokenstream.writers.jobs import Job, Result, Task, shard_namer
+from tokenstream.writers.series import ShardSeries
+
+_MOST_SORTED_BYTES = 256_000_000
+
+
+@dataclass(frozen=True)
+class Destination:
+    storage: Storage
+    url: str
+    format: str
+    shard_size: int
+
+    def write(self, task_number: int, examples: Iterable[Example]) -> list[ShardEntry]:
+        name = shard_namer(task_number)
+        series = ShardSeries(
+            self.storage, self.url, name, format=self.format, shard_size=self.shard_size
+        )
+        try:
+            for key, ids, mask, meta in examples:
+                series.add(encode_tokens(key, ids, loss_mask=mask, meta=meta))
+            return series.close()
+        finally:
+            series.abort()
+
+
+def write_shards(
+    job: Job,
+    source: FileInput | RecordInput,
+    maker: ExampleMaker,
+    to: Destination,
+    *,
+    seed: int | None,
+    progress: bool,
+) -> tuple[list[ShardEntry], Tally]:
+    """Tokenize `source`, and shuffle it if there is a `seed`."""
+    so_far, tally = Tally(), Tally()
+    with progress_bar("Tokenizing", source.total, show=progress) as advance:
+        results = job.run(
+            "tokenize",
+            partial(_tokenize, maker, to, seed),
+            source.tasks(to.shard_size),
+            advance,
+            check=lambda result: so_far.add(Tally(**result["tally"])),
+        )
+    for result in results:
+        tally.add(Tally(**result["tally"]))
+    if seed is not None and tally.samples:
+        results = _shuffle(job, results, to, source.digest(), progress)
+    shards = [shard for result in results for shard in result.get("shards", [])]
+    if (stored := sum(sum(shard["runs"]["samples"]) for shard in shards)) != tally.samples:
+        raise DamagedError(
+            f"{urls.redact(to.url)} got {stored:,} of {tally.samples:,} samples, since its scratch "
+            "files were altered. Remove the folder and run again."
+        )
+    return shards, tally
+
+
+def _shuffle(
+    job: Job, spilled: list[Result], to: Destination, inputs: str, progress: bool
+) -> list[Result]:
+    files = [urls.join(to.url, name) for result in spilled for name in result["scratch"]]
+    memory = sum(result["memory"] for result in spilled)
+    ranges = shuffle.bin_ranges(memory, task_size(memory, min(to.shard_size, _MOST_SORTED_BYTES)))
+    tasks = [Task(bins, digest([inputs, bins]), 1) for bins in ranges]
+    with progress_bar("Shuffling", len(tasks), show=progress) as advance:
+        return job.run("shuffle", partial(_sort, to, files), tasks, advance)
+
+
+def _tokenize(
+    maker: ExampleMaker, to: Destination, seed: int | None, number: int, work: Files | Parcel
+) -> Result:
+    tally = Tally()
+    examples = maker.examples(work.records(to.storage, maker.options), tally)
+    if seed is None:
+        result: Result = {"shards": to.write(number, examples)}
+    else:
+        result = shuffle.spill(examples, to.storage, to.url, number, seed)
+    return {**result, "tally": asdict(tally)}
+
+
+def _sort(to: Destination, files: list[str], number: int, bins: tuple[int, int]) -> Result:
+    return {"shards": to.write(number, shuffle.gather(to.storage, files, bins))}

@@ -1,0 +1,193 @@
+"""The inputs, cut into tasks. The cuts depend on the inputs alone, never on the workers.
+
+Workers read most files themselves. Records in memory, and a file so large that it would leave the
+other workers idle, are read here and handed out in parcels.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any, NamedTuple
+
+import xxhash
+import zstandard
+
+from tokenstream.errors import DataError
+from tokenstream.formats.index.manifest import checksum, digest
+from tokenstream.storage import FileInfo, Storage, urls
+from tokenstream.text.files import FileRecords, ReadOptions
+from tokenstream.text.records import Record, columns_in_use, plain_data
+from tokenstream.tools.tokenize.inputs import find_files, identities, is_pipe, sort_out
+from tokenstream.writers.jobs import Task
+
+_FEWEST_TASK_BYTES = 8_000_000
+_MOST_PARCEL_BYTES = 64_000_000
+_TASKS_WANTED = 64
+_PARCELLED_SHARE = 1 / 16
+# A task's text becomes about half as many bytes of shard.
+_INPUT_BYTES_PER_SHARD_BYTE = 2
+
+
+class _Origin(NamedTuple):
+    name: str
+    key_prefix: str
+
+
+class Files(NamedTuple):
+    files: list[tuple[int, FileInfo]]
+
+    def records(self, storage: Storage, options: ReadOptions) -> Iterator[Record]:
+        for number, file in self.files:
+            yield from _keyed(FileRecords(file, storage, options), _origin(number, file))
+
+
+class Parcel(NamedTuple):
+    lines: bytes  # Compressed JSON Lines of [place, record].
+    origin: _Origin
+    first: int
+
+    def records(self, storage: Storage, options: ReadOptions) -> Iterator[Record]:
+        lines = zstandard.decompress(self.lines).split(b"\n")
+        return _keyed(map(json.loads, lines), self.origin, self.first)
+
+
+def task_size(total: float, most: int) -> int:
+    """Enough tasks to share out, each large enough to be worth a shard."""
+    return int(min(max(total / _TASKS_WANTED, _FEWEST_TASK_BYTES), most))
+
+
+class FileInput:
+    can_repeat = True
+
+    def __init__(self, files: list[FileInfo], storage: Storage, options: ReadOptions) -> None:
+        self._files, self._storage, self._options = files, storage, options
+        self._identities = identities(files, storage)
+        self.total = sum(file.size for file in files)
+
+    def digest(self) -> str:
+        return digest(self._identities)
+
+    def tasks(self, shard_size: int) -> Iterator[Task]:
+        most = _INPUT_BYTES_PER_SHARD_BYTE * shard_size
+        size = task_size(self.total, most)
+        group: list[tuple[int, FileInfo]] = []
+        held = 0
+        for number, file in enumerate(self._files):
+            if group and held + file.size > size:
+                yield self._whole(group)
+                group, held = [], 0
+            if file.size > max(size, self.total * _PARCELLED_SHARE):
+                yield from self._in_parcels(number, file, most)
+            else:
+                group.append((number, file))
+                held += file.size
+        if group:
+            yield self._whole(group)
+
+    def _whole(self, group: list[tuple[int, FileInfo]]) -> Task:
+        identity = digest([(number, self._identities[number]) for number, _ in group])
+        return Task(Files(group), identity, sum(file.size for _, file in group))
+
+    def _in_parcels(self, number: int, file: FileInfo, most: int) -> Iterator[Task]:
+        records, origin = FileRecords(file, self._storage, self._options), _origin(number, file)
+        lines = _as_lines(records, origin, self._options)
+        return _parcels(lines, origin, most, lambda count: records.bytes_read)
+
+
+class RecordInput:
+    """Records that only this process can read: from an iterable, or from a pipe."""
+
+    def __init__(self, records: Iterable[Any], options: ReadOptions) -> None:
+        self._records, self._options = records, options
+        self._digest: str | None = None
+        self._origin = _Origin(records.name, "") if isinstance(records, FileRecords) else _IN_MEMORY
+        self.can_repeat = not isinstance(records, Iterator | FileRecords)
+        try:
+            self.total = len(records) if isinstance(records, Sized) else None
+        except TypeError:  # As from a DataLoader over a stream.
+            self.total = None
+
+    def digest(self) -> str:
+        """Reads every record, unless `tasks` has."""
+        if self._digest is None:
+            for _ in self._lines():
+                pass
+        return str(self._digest)
+
+    def tasks(self, shard_size: int) -> Iterator[Task]:
+        most = _INPUT_BYTES_PER_SHARD_BYTE * shard_size
+        return _parcels(self._lines(), self._origin, most, lambda count: count)
+
+    def _lines(self) -> Iterator[bytes]:
+        content = xxhash.xxh3_64()
+        placed = self._records
+        if not isinstance(placed, FileRecords):
+            placed = ((f"record {number}", record) for number, record in enumerate(placed))
+        for line in _as_lines(placed, self._origin, self._options):
+            content.update(line)
+            yield line
+        self._digest = content.hexdigest()
+
+
+_IN_MEMORY = _Origin("The input", "")
+
+
+def open_input(
+    inputs: Any, storage: Storage, options: ReadOptions, out: str
+) -> FileInput | RecordInput:
+    locations, records = sort_out(inputs)
+    if records is not None:
+        return RecordInput(records, options)
+    files = find_files(locations, storage, out=out)
+    if not any(map(is_pipe, files)):
+        return FileInput(files, storage, options)
+    if len(files) > 1:
+        raise ValueError("A pipe must be the only input. Join the others to it, or save it first.")
+    return RecordInput(FileRecords(files[0], storage, options), options)
+
+
+def _origin(number: int, file: FileInfo) -> _Origin:
+    stem = re.sub(r"[^0-9A-Za-z_-]", "_", urls.name(file.url).partition(".")[0])[:40]
+    return _Origin(urls.redact(file.url), f"{number:05d}-{stem}-")
+
+
+def _keyed(records: Iterable[Any], origin: _Origin, first: int = 0) -> Iterator[Record]:
+    for number, (place, value) in enumerate(records, start=first):
+        yield Record(value, f"{origin.key_prefix}{number:09d}", origin.name, place)
+
+
+def _as_lines(
+    records: Iterable[tuple[str, Any]], origin: _Origin, options: ReadOptions
+) -> Iterator[bytes]:
+    encode = json.JSONEncoder(default=plain_data).encode
+    for place, record in records:
+        if isinstance(record, Mapping):
+            used = columns_in_use(record, [*options.columns.values(), *options.meta])
+            record = {str(name): record[name] if name in used else None for name in record}
+        try:
+            yield encode([place, record]).encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            raise DataError(f"{origin.name}, {place}: {error}") from None
+
+
+def _parcels(
+    lines: Iterable[bytes], origin: _Origin, most: int, position: Callable[[int], float]
+) -> Iterator[Task]:
+    """Parcels grow with the input so far, since its size may be unknown."""
+    lines, count, sent, reached = iter(lines), 0, 0, 0.0
+    while True:
+        held, room = [], task_size(sent, min(most, _MOST_PARCEL_BYTES))
+        for line in lines:
+            held.append(line)
+            room -= len(line)
+            if room <= 0:
+                break
+        if not held:
+            return
+        data = b"\n".join(held)
+        parcel = Parcel(zstandard.compress(data, 1), origin, count)
+        identity = digest([checksum(data), origin.key_prefix, count])
+        count, sent = count + len(held), sent + len(data)
+        weight, reached = position(count) - reached, position(count)
+        del held, data
+        yield Task(parcel, identity, weight)

@@ -1,0 +1,175 @@
+"""Reading every byte of a source from where it is stored, to find each damaged shard."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from tokenstream.catalog.catalog import cached_shard, local_workers
+from tokenstream.catalog.listing import Shard, list_source, stored_size, unlisted_files
+from tokenstream.catalog.runs import RunReader
+from tokenstream.catalog.scanning import checked_runs, scan
+from tokenstream.catalog.source import Location, Source, as_source
+from tokenstream.errors import DamagedError, DataError, NotFoundError, VersionError
+from tokenstream.formats import compression
+from tokenstream.formats.index.manifest import ShardEntry, digest
+from tokenstream.runtime.processes import check_options, fan_out
+from tokenstream.runtime.progress import progress_bar
+from tokenstream.runtime.threads import map_ahead
+from tokenstream.storage import FileInfo, Storage, urls
+from tokenstream.storage.cache import derived
+
+_REMOTE_TRIES = 3  # A transfer may be at fault, and not the shard.
+_JOURNAL_SECONDS = 24 * 3600
+
+_log = logging.getLogger("tokenstream")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyReport:
+    shards: int
+    size: int  # bytes in all shards
+    samples: int  # in the shards that are whole
+    damaged: dict[str, str]  # the URL of each damaged or missing shard, and what is wrong with it
+    unindexed: int  # whole shards with no stored index, checked only by their own checksums
+    unlisted: list[str]  # shards that their folder's manifest does not list, so readers skip them
+
+    @property
+    def ok(self) -> bool:
+        return not self.damaged
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class _Verdict(NamedTuple):
+    samples: int
+    damage: str | None = None
+
+
+class _Journal:
+    """The shards that an unfinished check found whole, kept in this machine's cache."""
+
+    def __init__(self, storage: Storage, items: list[Shard | FileInfo]) -> None:
+        files = list(map_ahead(storage.stat, [item.url for item in items], threads=8))
+        indexes = [item.entry["index"] for item in items if isinstance(item, Shard)]
+        self._path = derived.path(f"checks/{digest([files, indexes])}")
+
+    def earlier(self) -> dict[int, int]:
+        with suppress(OSError, ValueError):
+            if time.time() - self._path.stat().st_mtime < _JOURNAL_SECONDS:
+                lines = self._path.read_text().split("\n")[:-1]  # The last may be cut.
+                return {int(number): int(samples) for number, samples in map(str.split, lines)}
+        self.finish()
+        return {}
+
+    def record(self, number: int, samples: int) -> None:
+        with suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("a") as file:
+                file.write(f"{number} {samples}\n")
+
+    def finish(self) -> None:
+        with suppress(OSError):
+            self._path.unlink()
+
+
+def verify(
+    source: Location | Source,
+    *,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    cluster: str | None = None,
+    progress: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> VerifyReport:
+    """Read all the shards of `source`, and their indexes, past the cache.
+
+    A damaged shard is reported, not raised. A damaged manifest, or storage that fails, raises.
+    An interrupted check is continued if it is run again within a day, on unchanged files.
+    """
+    check_options(workers, executor, cluster)
+    spec = as_source(source, storage_options)
+    storage = Storage(spec._storage_options)
+    listed = list_source(spec._urls, storage).items
+    unlisted = unlisted_files(spec._urls, storage, listed)
+    items = list({item.url: item for item in [*listed, *unlisted]}.values())
+    if executor is None and cluster is None:
+        workers = local_workers(items, workers)
+    size = sum(map(stored_size, items))
+    journal = _Journal(storage, items)
+    verdicts = {number: _Verdict(samples) for number, samples in journal.earlier().items()}
+    left = [number for number in range(len(items)) if number not in verdicts]
+    if verdicts:
+        _log.warning("Continuing an interrupted check, which found %d shards whole", len(verdicts))
+    task, tasks = partial(_verify, storage), [items[number] for number in left]
+    with (
+        progress_bar("Verifying", sum(map(stored_size, tasks)), show=progress) as advance,
+        closing(fan_out(task, tasks, workers=workers, executor=executor, cluster=cluster)) as done,
+    ):
+        for at, verdict in done:
+            verdicts[left[at]] = verdict
+            if not verdict.damage:
+                journal.record(left[at], verdict.samples)
+            advance(stored_size(tasks[at]))
+    journal.finish()
+    judged = [(item, verdicts[number]) for number, item in enumerate(items)]
+    return VerifyReport(
+        shards=len(items),
+        size=size,
+        samples=sum(verdict.samples for verdict in verdicts.values()),
+        damaged={urls.redact(item.url): v.damage for item, v in judged if v.damage},
+        unindexed=sum(isinstance(item, FileInfo) and not v.damage for item, v in judged),
+        unlisted=[urls.redact(file.url) for file in unlisted],
+    )
+
+
+def _verify(storage: Storage, item: Shard | FileInfo) -> _Verdict:
+    tries = 1 if urls.is_local(item.url) else _REMOTE_TRIES
+    while True:
+        try:
+            entry = _indexed(storage, item) if isinstance(item, Shard) else _foreign(storage, item)
+            return _Verdict(sum(entry["runs"]["samples"]))
+        except VersionError:
+            raise
+        except (DataError, NotFoundError) as error:
+            if not (tries := tries - 1) or not isinstance(error, DamagedError):
+                return _Verdict(0, str(error))
+
+
+def _indexed(storage: Storage, shard: Shard) -> ShardEntry:
+    entry, where = shard.entry, urls.redact(shard.url)
+    if (file := storage.stat(shard.url)) is None:
+        raise NotFoundError(f"The shard {where} is missing. Restore it from a copy.")
+    if file.size != entry["size"]:
+        raise DamagedError(
+            f"The shard {where} has {file.size:,} bytes, and its index says {entry['size']:,}: it "
+            "was cut short or replaced. Restore it from a copy."
+        )
+    if not entry["runs"]["size"]:  # With no samples, it has no checksum.
+        scan(storage, file)
+    with closing(storage.stream(shard.url)) as stored:
+        if entry["container"] == "stream":
+            kind, chunks = compression.sniff(stored, where)
+            covered = compression.decompress_stream(chunks, kind, where)
+        else:
+            covered = stored
+        deque(checked_runs(covered, entry, where), maxlen=0)
+    RunReader(storage).index_file(shard)
+    return entry
+
+
+def _foreign(storage: Storage, file: FileInfo) -> ShardEntry:
+    entry = scan(storage, file)[0]
+    known = cached_shard(file)
+    if known and known.entry["runs"]["checksum"] != entry["runs"]["checksum"]:
+        raise DamagedError(
+            f"The shard {urls.redact(file.url)} differs from when this machine indexed it, though "
+            "its size and date are the same. Restore it from a copy."
+        )
+    return entry
