@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import corpus, environment, peers_report
 from benchmarks.isolation import ROOT, Failed, Runner
 from benchmarks.report import hardware
-from tests.storage import daemons
+from tests.support import daemons
 
 BUCKET = "benchmark"
 DELAY_SECONDS = 0.05
@@ -193,7 +193,7 @@ def _delayed_minio(folder: Path) -> Iterator[tuple[daemons.S3Server, dict[str, s
     """The server, and the variables that point every S3 client at a slow proxy in front of it."""
     with daemons.S3Server(folder / "minio") as server:
         server.client.create_bucket(Bucket=BUCKET)
-        command = [sys.executable, "-m", "tests.storage.proxy", server.url]
+        command = [sys.executable, "-m", "tests.support.proxy", server.url]
         with subprocess.Popen(
             [*command, "--delay", str(DELAY_SECONDS)],
             cwd=ROOT,

@@ -16,7 +16,7 @@ from benchmarks import environment, plain
 from benchmarks.corpus import BATCH_SIZE, SEQ_LEN, make_corpus
 from benchmarks.isolation import ROOT, Runner
 from benchmarks.report import Target, figure, hardware, print_table, print_targets, spread
-from tests.storage.daemons import INSTALL, S3Server, find_program
+from tests.support.daemons import INSTALL, S3Server, find_program
 from tokenstream import DataLoader, PackedDataset
 from tokenstream.storage import FileInfo, Storage
 
@@ -74,7 +74,7 @@ class Link:
 
 @contextmanager
 def link_to(server: S3Server, delay: float) -> Iterator[Link]:
-    command = [sys.executable, "-m", "tests.storage.proxy", server.url, "--delay", str(delay)]
+    command = [sys.executable, "-m", "tests.support.proxy", server.url, "--delay", str(delay)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as process:
         yield Link(process)

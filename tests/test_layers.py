@@ -3,11 +3,12 @@
 import ast
 import graphlib
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parents[1] / "tokenstream"
+from tests.support import ROOT
+
+PACKAGE = ROOT / "tokenstream"
 
 # From the top down. A part imports only from the rows below its own.
 LAYERS = [

@@ -14,8 +14,8 @@ import soundfile
 import yaml
 
 import tokenstream as ts
-from tests.audio import sets
-from tests.audio.sets import RATE, paired_texts, texts
+from tests.support import audio_sets
+from tests.support.audio_sets import RATE, paired_texts, texts
 
 
 def read(source=None, **options):
@@ -29,11 +29,11 @@ def folder(tmp_path):
 
 @pytest.fixture
 def lines(folder):
-    return sets.nemo_set(folder, shards=3, per_shard=4)
+    return audio_sets.nemo_set(folder, shards=3, per_shard=4)
 
 
 def rewrite(folder, lines):
-    sets.write_lines(folder / "tarred_audio_manifest.json", lines)
+    audio_sets.write_lines(folder / "tarred_audio_manifest.json", lines)
 
 
 @pytest.mark.parametrize(
@@ -57,8 +57,8 @@ def test_every_spelling_of_a_set_gives_the_same_stream(folder, lines, manifest, 
 
 
 def test_a_source_may_be_a_folder_a_manifest_or_folders_of_buckets(tmp_path):
-    one = sets.nemo_set(tmp_path / "bucket1", label="a")
-    both = texts(one + sets.nemo_set(tmp_path / "bucket2", label="b"))
+    one = audio_sets.nemo_set(tmp_path / "bucket1", label="a")
+    both = texts(one + audio_sets.nemo_set(tmp_path / "bucket2", label="b"))
     for source in (tmp_path, f"{tmp_path}/bucket*", f"{tmp_path}/bucket{{1,2}}"):
         assert paired_texts(read(source)) == both
     manifests = [[f"{tmp_path}/bucket{n}/tarred_audio_manifest.json"] for n in (1, 2)]
@@ -73,7 +73,7 @@ def test_a_source_may_be_a_folder_a_manifest_or_folders_of_buckets(tmp_path):
 
 
 def test_names_that_repeat_between_tars_get_their_own_text(tmp_path):
-    lines = sets.sequential_set(tmp_path, shards=11)
+    lines = audio_sets.sequential_set(tmp_path, shards=11)
     snippet = {"is_tarred": True, "tarred_audio_filepaths": f"{tmp_path}/shard_{{0..10}}.tar"}
     snippet["manifest_filepath"] = f"{tmp_path}/shard_{{0..10}}.jsonl"
     (tmp_path / "config_snippet.yaml").write_text(yaml.safe_dump(snippet))
@@ -87,14 +87,14 @@ def test_names_that_repeat_between_tars_get_their_own_text(tmp_path):
 
 def test_sets_with_the_same_names_are_kept_apart_in_a_list(tmp_path):
     for name in "ab":
-        line, data = sets.clip("0.flac", name, shard_id=0)
-        sets.write_tar(tmp_path / name / "audio_0.tar", {"0.flac": data})
+        line, data = audio_sets.clip("0.flac", name, shard_id=0)
+        audio_sets.write_tar(tmp_path / name / "audio_0.tar", {"0.flac": data})
         rewrite(tmp_path / name, [line])
-        line, data = sets.clip("1.flac", name + "1", shard_id=1)
-        sets.write_tar(tmp_path / name / "audio_1.tar", {"1.flac": data})
+        line, data = audio_sets.clip("1.flac", name + "1", shard_id=1)
+        audio_sets.write_tar(tmp_path / name / "audio_1.tar", {"1.flac": data})
         rewrite(
             tmp_path / name,
-            [*sets.read_lines(tmp_path / name / "tarred_audio_manifest.json"), line],
+            [*audio_sets.read_lines(tmp_path / name / "tarred_audio_manifest.json"), line],
         )
     manifests = [tmp_path / name / "tarred_audio_manifest.json" for name in "ab"]
     tars = [f"{tmp_path}/{name}/audio_{{0..1}}.tar" for name in "ab"]
@@ -102,27 +102,27 @@ def test_sets_with_the_same_names_are_kept_apart_in_a_list(tmp_path):
 
 
 def test_a_name_that_could_be_either_of_two_files_is_never_guessed(tmp_path):
-    lines = sets.sequential_set(tmp_path)
-    manifest = sets.write_lines(tmp_path / "all.json", lines)
+    lines = audio_sets.sequential_set(tmp_path)
+    manifest = audio_sets.write_lines(tmp_path / "all.json", lines)
     with pytest.raises(ts.DataError, match=r"line 1.*shard_00000.tar or another in .*00001.tar"):
         read(manifest=manifest, tars=f"{tmp_path}/*.tar", on_error="skip")
-    sets.write_lines(manifest, [line | {"shard_id": n // 3} for n, line in enumerate(lines)])
+    audio_sets.write_lines(manifest, [line | {"shard_id": n // 3} for n, line in enumerate(lines)])
     assert paired_texts(read(manifest=manifest, tars=f"{tmp_path}/*.tar")) == texts(lines)
     first = read(manifest=manifest, tars=tmp_path / "shard_00000.tar", on_error="skip")
     assert paired_texts(first) == texts(lines[:3])
 
 
 def test_a_line_never_takes_the_same_name_from_another_tar(tmp_path):
-    lines = sets.sequential_set(tmp_path, shards=2)
-    members = sets.read_tar(tmp_path / "shard_00000.tar")
+    lines = audio_sets.sequential_set(tmp_path, shards=2)
+    members = audio_sets.read_tar(tmp_path / "shard_00000.tar")
     del members["000002.flac"]
-    sets.write_tar(tmp_path / "shard_00000.tar", members)
+    audio_sets.write_tar(tmp_path / "shard_00000.tar", members)
     assert paired_texts(read(tmp_path, on_error="skip")) == texts(lines[:2] + lines[3:])
 
 
 def test_two_paths_with_one_base_name_are_refused(tmp_path):
-    line, data = sets.clip("anna/1.flac", "anna")
-    sets.write_tar(tmp_path / "audio_0.tar", {"1.flac": data})
+    line, data = audio_sets.clip("anna/1.flac", "anna")
+    audio_sets.write_tar(tmp_path / "audio_0.tar", {"1.flac": data})
     rewrite(tmp_path, [line, line | {"audio_filepath": "bo/1.flac", "text": "bo"}])
     with pytest.raises(ts.DataError, match=r"line 2.*wrong audio"):
         read(tmp_path)
@@ -138,18 +138,18 @@ def test_names_match_as_loosely_as_nemo_allows(tmp_path):
         "real.flac": "real.flac",
         "ü" * 80 + ".flac": "ü" * 80 + ".flac",
     }
-    clips = {member: sets.clip(path, member, shard_id=0) for member, path in pairs.items()}
-    sets.write_tar(tmp_path / "audio_0.tar", {"other.flac": sets.clip("", "other")[1]})
+    clips = {member: audio_sets.clip(path, member, shard_id=0) for member, path in pairs.items()}
+    audio_sets.write_tar(tmp_path / "audio_0.tar", {"other.flac": audio_sets.clip("", "other")[1]})
     members = {member: data for member, (_, data) in clips.items()}
-    sets.write_tar(tmp_path / "audio_1.tar", members | {"real.json": b"{}"})
+    audio_sets.write_tar(tmp_path / "audio_1.tar", members | {"real.json": b"{}"})
     rewrite(tmp_path, [line for line, _ in clips.values()])
     assert paired_texts(read(tmp_path)) == sorted(pairs)
 
 
 @pytest.mark.parametrize("seconds", [3, 400])
 def test_each_segment_line_gives_one_clip(tmp_path, seconds):
-    line, data = sets.clip("talk.wav", "talk", seconds, "WAV")
-    sets.write_tar(tmp_path / "audio_0.tar", {"first.wav": data[:2044], "talk.wav": data})
+    line, data = audio_sets.clip("talk.wav", "talk", seconds, "WAV")
+    audio_sets.write_tar(tmp_path / "audio_0.tar", {"first.wav": data[:2044], "talk.wav": data})
     spans = {"talk.wav": (0, 1), "talk-sub1.wav": (1, 0.5), "talk-sub2.wav": (seconds - 1, 1)}
     lines = [
         {"audio_filepath": name, "text": name, "offset": offset, "duration": duration}
@@ -158,7 +158,7 @@ def test_each_segment_line_gives_one_clip(tmp_path, seconds):
     lines += [line | {"text": "rest", "offset": seconds - 2, "duration": None}]
     rewrite(tmp_path, [*lines, {"audio_filepath": "gone.wav", "_skipme": "low score"}])
     loader = ts.DataLoader(read(tmp_path, threads=1))
-    found, whole = dict(sets.clips_of(loader)), sets.samples_of("talk", seconds)
+    found, whole = dict(audio_sets.clips_of(loader)), audio_sets.samples_of("talk", seconds)
     assert len(found) == 4
     for text, (offset, duration) in (spans | {"rest": (seconds - 2, 2)}).items():
         assert np.array_equal(found[text], whole[offset * RATE :][: int(duration * RATE)])
@@ -206,13 +206,13 @@ def test_the_text_may_be_in_another_field(folder, lines, caplog):
 
 
 def test_loose_files_are_read_in_place(tmp_path):
-    clips = [sets.clip(f"wavs/{n}.flac", f"loose {n}") for n in range(3)]
+    clips = [audio_sets.clip(f"wavs/{n}.flac", f"loose {n}") for n in range(3)]
     (tmp_path / "wavs").mkdir()
     for line, data in clips:
         (tmp_path / line["audio_filepath"]).write_bytes(data)
     del clips[0][0]["duration"]
-    manifest = sets.write_lines(tmp_path / "train.json", [line for line, _ in clips])
-    sets.write_tar(tmp_path / "download.tar", {"readme.txt": b""})
+    manifest = audio_sets.write_lines(tmp_path / "train.json", [line for line, _ in clips])
+    audio_sets.write_tar(tmp_path / "download.tar", {"readme.txt": b""})
     assert paired_texts(read(manifest)) == ["loose 0", "loose 1", "loose 2"]
     (tmp_path / "wavs/2.flac").unlink()
     with pytest.raises(ts.NotFoundError, match=r"2.flac does not exist.*give its tars"):
@@ -226,7 +226,7 @@ def test_webdataset_shards_with_txt_or_json(tmp_path, kind):
         beside = (
             {"txt": f"clip {n}\n"} if n % 2 else {"json": {"text": f"clip {n}", "duration": 999}}
         )
-        audio = sets.encode(sets.samples_of(f"clip {n}", 1 + n / 20), "WAV")
+        audio = audio_sets.encode(audio_sets.samples_of(f"clip {n}", 1 + n / 20), "WAV")
         samples.append({"__key__": f"utt{n}", "wav": audio, **beside})
     with ts.ShardWriter(tmp_path / "wds", format=kind.removesuffix(".gz")) as writer:
         for sample in samples:
@@ -242,8 +242,13 @@ def test_webdataset_shards_with_txt_or_json(tmp_path, kind):
 
 
 def test_a_webdataset_sample_without_audio_is_named(tmp_path):
-    members = {"a.flac": sets.clip("", "a")[1], "a.txt": b"a", "b.txt": b"b", "c.flac": b"junk"}
-    shard = sets.write_tar(tmp_path / "shard.tar", members)
+    members = {
+        "a.flac": audio_sets.clip("", "a")[1],
+        "a.txt": b"a",
+        "b.txt": b"b",
+        "c.flac": b"junk",
+    }
+    shard = audio_sets.write_tar(tmp_path / "shard.tar", members)
     with pytest.raises(ts.DataError, match=r"shard.tar: the sample 'b' has no audio.* 2 of 3"):
         read(shard)
     assert paired_texts(read(shard, on_error="skip")) == ["a"]
@@ -272,8 +277,8 @@ def test_a_missing_or_short_tar_raises_or_is_counted(folder, lines, fault):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_audio_that_does_not_decode_raises_or_is_counted(folder, lines, workers):
-    members = sets.read_tar(folder / "audio_1.tar")
-    sets.write_tar(folder / "audio_1.tar", members | {"clip_5.flac": b"not audio"})
+    members = audio_sets.read_tar(folder / "audio_1.tar")
+    audio_sets.write_tar(folder / "audio_1.tar", members | {"clip_5.flac": b"not audio"})
     before = set(multiprocessing.active_children())
     with pytest.raises(ts.DamagedError, match=r"'clip_5.flac' in .*audio_1.tar.*does not decode"):
         list(ts.DataLoader(read(folder), num_workers=workers))
@@ -288,7 +293,7 @@ def test_audio_that_does_not_decode_raises_or_is_counted(folder, lines, workers)
 
 
 def test_one_altered_bit_is_noticed(tmp_path):
-    sets.sequential_set(tmp_path)
+    audio_sets.sequential_set(tmp_path)
     data, tar = read(tmp_path), tmp_path / "shard_00001.tar"
     altered = bytearray(tar.read_bytes())
     altered[2000] ^= 1
@@ -318,7 +323,7 @@ def item(folder, **more):
 @pytest.fixture
 def corpora(tmp_path):
     for label, per_shard in (("a", 30), ("b", 15), ("c", 5)):
-        sets.nemo_set(tmp_path / label, per_shard=per_shard, label=label)
+        audio_sets.nemo_set(tmp_path / label, per_shard=per_shard, label=label)
     return tmp_path
 
 
@@ -425,14 +430,14 @@ def test_repacking_to_and_reading_from_a_bucket(folder, lines, bucket, s3_proxy,
 
 def test_real_an4(real_data):
     an4 = real_data / "nemo_an4"
-    files = sets.read_tar(an4 / "audio_0.tar") | sets.read_tar(an4 / "audio_1.tar")
+    files = audio_sets.read_tar(an4 / "audio_0.tar") | audio_sets.read_tar(an4 / "audio_1.tar")
     for name, count in (("tarred_audio_manifest", 32), ("tarred_duplicate_audio_manifest", 6)):
         data = ts.AudioDataset(manifest=an4 / f"{name}.json", tars=f"{an4}/audio_{{0..1}}.tar")
         batches = list(data)
         keys = [key for batch in batches for key in batch.sample_keys]
-        found = dict(zip(keys, sets.clips_of(batches), strict=True))
+        found = dict(zip(keys, audio_sets.clips_of(batches), strict=True))
         assert len(keys) == len(found) == count
-        for line in sets.read_lines(an4 / f"{name}.json"):
+        for line in audio_sets.read_lines(an4 / f"{name}.json"):
             file = io.BytesIO(files[line["audio_filepath"].replace("-sub1", "")])
             whole, _ = soundfile.read(file, dtype="int16")
             expected = whole[round(line["offset"] * 16_000) :][: round(line["duration"] * 16_000)]
@@ -446,9 +451,9 @@ def test_real_an4(real_data):
 def test_real_sequential_shards(real_data):
     folder, expected = real_data / "existing_layouts/sequential_asr", {}
     for tar in folder.glob("*.tar"):
-        for line in sets.read_lines(tar.with_suffix(".jsonl")):
-            file = io.BytesIO(sets.read_tar(tar)[line["audio_filepath"]])
+        for line in audio_sets.read_lines(tar.with_suffix(".jsonl")):
+            file = io.BytesIO(audio_sets.read_tar(tar)[line["audio_filepath"]])
             expected[line["text"]] = soundfile.read(file, dtype="int16")[0]
-    found = sets.clips_of(ts.AudioDataset(folder))
+    found = audio_sets.clips_of(ts.AudioDataset(folder))
     assert len(found) == len(dict(found)) == 6
     assert all(np.array_equal(samples, expected[text]) for text, samples in found)

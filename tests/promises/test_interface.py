@@ -4,15 +4,14 @@ import copy
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import fsspec
 import pytest
 
 import tokenstream as ts
-from tests.support import interface
+from tests.support import GOLDEN, interface
 
-RELEASES = sorted((Path(__file__).parents[1] / "golden" / "interface").glob("*.json"))
+RELEASES = sorted((GOLDEN / "interface").glob("*.json"))
 CID = "bafybeigdyrzt5sfp7udm7hu76uh7y26nf3efuylqabf3oclgtqy55fbzdi"
 
 

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.storage.daemons import free_ports
+from tests.support.daemons import free_ports
 from tokenstream.errors import DamagedError, NotFoundError, StorageError
 from tokenstream.storage import Storage, retry
 

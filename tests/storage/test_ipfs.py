@@ -3,7 +3,7 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from tests.storage.daemons import free_ports
+from tests.support.daemons import free_ports
 from tokenstream.errors import DamagedError, DataError, NotFoundError, StorageError
 from tokenstream.storage import Storage
 from tokenstream.storage.filesystems.ipfs import IPFSFileSystem

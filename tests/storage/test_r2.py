@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler
 import fsspec
 import pytest
 
-from tests.storage.daemons import KEY, SECRET, S3Server
+from tests.support.daemons import KEY, SECRET, S3Server
 from tokenstream.errors import NotFoundError, StorageError
 from tokenstream.storage import Storage
 from tokenstream.storage.filesystems.r2 import R2FileSystem

@@ -17,11 +17,11 @@ import pytest
 import xxhash
 
 import tokenstream as ts
-from tests.servers import need_program
-from tests.storage.daemons import KEY, SECRET
-from tests.storage.proxy import FAULTS
 from tests.storage.test_cache import size_of
 from tests.storage.test_https import answering
+from tests.support.daemons import KEY, SECRET
+from tests.support.proxy import FAULTS
+from tests.support.servers import need_program
 from tokenstream.storage import Storage, urls
 
 SHARD_SIZE = 400_000  # More than one IPFS block.

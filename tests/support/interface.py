@@ -13,7 +13,7 @@ import typer
 
 import tokenstream as ts
 import tokenstream.lightning
-from tests.audio import sets
+from tests.support import audio_sets
 from tokenstream.cli import app
 
 REQUIRED = "<required>"
@@ -174,7 +174,7 @@ def _stats_keys():
     with tempfile.TemporaryDirectory() as folder:
         text, audio = Path(folder, "text"), Path(folder, "audio")
         ts.tokenize([{"text": "hello"}], text, tokenizer="bytes", progress=False)
-        sets.nemo_set(audio)
+        audio_sets.nemo_set(audio)
         data = {"packed": ts.PackedDataset(text, seq_len=4), "audio": ts.AudioDataset(audio)}
         return {kind: sorted(ts.DataLoader(one).stats()) for kind, one in data.items()}
 

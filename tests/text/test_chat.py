@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tokenstream as ts
-from tests.text.support import (
+from tests.support.text import (
     END,
     chat,
     learned,

@@ -14,7 +14,7 @@ import pytest
 import zstandard
 
 import tokenstream as ts
-from tests.text.support import chat, documents, learned, samples, texts, write_lines
+from tests.support.text import chat, documents, learned, samples, texts, write_lines
 from tokenstream.cli import main
 from tokenstream.text import files
 

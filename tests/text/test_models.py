@@ -1,7 +1,6 @@
 import importlib.util
 import math
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 import tokenstream as ts
-from tests.text.support import chat, samples, sentencepiece_like
+from tests.support import ROOT
+from tests.support.text import chat, samples, sentencepiece_like
 
 LLAMA = {
     "hidden_size": 32,
@@ -75,7 +75,7 @@ def test_each_document_is_read_between_one_bos_and_one_eos(tmp_path):
 
 def test_the_example_learns_saves_and_resumes(tmp_path, capsys):
     spec = importlib.util.spec_from_file_location(
-        "finetune_chat", Path(__file__).parents[2] / "examples/finetune_chat.py"
+        "finetune_chat", ROOT / "examples/finetune_chat.py"
     )
     example = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(example)

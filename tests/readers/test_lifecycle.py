@@ -1,0 +1,128 @@
+"""Long runs stay flat, and stopped ones leave nothing behind."""
+
+import contextlib
+import gc
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import tokenstream as ts
+from tests.support.streams import stream, write
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    """4 MB of tokens, so that a window leaked on each pass would show."""
+    rng = np.random.default_rng(0)
+    documents = {f"d{n}": rng.integers(50_000, size=2000) for n in range(1000)}
+    return write(tmp_path_factory.mktemp("data"), documents)
+
+
+def usage():
+    gc.collect()
+    me = psutil.Process()
+    family = [me, *(child for child in me.children() if child.pid not in usage.strangers)]
+    return {
+        "megabytes": sum(process.memory_full_info().uss for process in family) / 1e6,
+        "threads": threading.active_count(),
+        "files": sum(process.num_fds() for process in family),
+        "processes": len(family),
+    }
+
+
+def assert_flat(action, times):
+    usage.strangers = {child.pid for child in psutil.Process().children()}
+    for _ in range(times // 4):
+        action()
+    before = usage()
+    for _ in range(times):
+        action()
+    after = usage()
+    assert after["megabytes"] - before["megabytes"] < 40
+    assert after["processes"] == before["processes"]
+    # A queue's feeder thread, and its pipe, may be about to end at either moment.
+    assert after["threads"] - before["threads"] <= 2 and after["files"] - before["files"] <= 8
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_twenty_epochs_with_two_workers_stay_flat(url, persistent):
+    data = ts.PackedDataset(url, seq_len=4096, batch_size=32)
+    loader = ts.DataLoader(data, num_workers=2, persistent_workers=persistent)
+    assert_flat(lambda: sum(1 for _ in loader), times=20)
+    assert loader.epoch == 25
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+def test_two_hundred_early_breaks_stay_flat(url, workers):
+    loader = ts.DataLoader(ts.PackedDataset(url, seq_len=4096, batch_size=1, lanes=2), **workers)
+    assert_flat(lambda: next(iter(loader)), times=200)
+    assert loader.rows == 250
+
+
+def test_a_break_and_the_last_batch_each_end_the_threads(url):
+    def readers():
+        for thread in threading.enumerate():
+            if thread.name == "tokenstream-fill":
+                thread.join(timeout=10)
+        return [thread for thread in threading.enumerate() if thread.name == "tokenstream-fill"]
+
+    loader = ts.DataLoader(ts.PackedDataset(url, seq_len=4096, batch_size=64))
+    for _ in loader:
+        break
+    assert not readers()
+    batches = iter(loader)
+    for _ in range(len(loader) - 1):
+        next(batches)
+    assert not readers()
+
+
+ENDLESS = """
+import json, multiprocessing, sys, tokenstream as ts
+loader = ts.DataLoader(ts.PackedDataset(sys.argv[1], seq_len=4096), num_workers=int(sys.argv[2]))
+for step, batch in enumerate(batch for _ in range(100_000) for batch in loader):
+    if step == 3:
+        print(json.dumps([child.pid for child in multiprocessing.active_children()]), flush=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("workers", "stop"), [(0, signal.SIGINT), (2, signal.SIGINT), (2, signal.SIGKILL)]
+)
+def test_a_stopped_run_leaves_no_process_and_blocks_no_other(url, workers, stop):
+    run = subprocess.Popen(
+        [sys.executable, "-c", ENDLESS, url, str(workers)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    try:
+        children = json.loads(run.stdout.readline())
+        beside = stream([next(iter(ts.PackedDataset(url, seq_len=64)))])
+        os.killpg(run.pid, stop)  # as a terminal sends Ctrl-C
+        assert run.wait(timeout=60) == -stop and len(children) == workers
+    finally:
+        run.kill()
+        run.stdout.close()
+
+    def survivors():
+        group = []
+        for process in psutil.process_iter(["status"]):
+            with contextlib.suppress(ProcessLookupError):
+                if os.getpgid(process.pid) == run.pid and process.info["status"] != "zombie":
+                    group.append(process.pid)
+        return group
+
+    for _ in range(100):
+        if survivors():
+            time.sleep(0.1)
+    assert not survivors()
+    assert stream([next(iter(ts.PackedDataset(url, seq_len=64)))]) == beside
