@@ -10,19 +10,19 @@ import pytest
 
 from tokenstream import DataError, TokenstreamError
 from tokenstream.cli.options import storage_options
-from tokenstream.runtime.processes import fan_out
+from tokenstream.runtime.processes import FanOut
 
 # No __main__ guard, as in most scripts that people write.
 SCRIPT = """
 import os, time
-from tokenstream.runtime.processes import fan_out
+from tokenstream.runtime.processes import FanOut
 
 def work(task):
     os.write(1, b"%d\\n" % os.getpid())
     time.sleep(600)
 
 try:
-    list(fan_out(work, range(9), workers=2))
+    list(FanOut(workers=2).map(work, range(9)))
 except KeyboardInterrupt:
     pass
 """
@@ -32,8 +32,8 @@ def test_workers_are_other_processes_that_see_the_current_environment(monkeypatc
     for value in ("first", "second"):
         monkeypatch.setenv("TOKENSTREAM_CACHE", value)
         results = dict(
-            fan_out(
-                lambda n: (n * n, os.environ["TOKENSTREAM_CACHE"], os.getpid()), range(9), workers=2
+            FanOut(workers=2).map(
+                lambda n: (n * n, os.environ["TOKENSTREAM_CACHE"], os.getpid()), range(9)
             )
         )
         assert [results[n][:2] for n in range(9)] == [(n * n, value) for n in range(9)]
@@ -42,12 +42,12 @@ def test_workers_are_other_processes_that_see_the_current_environment(monkeypatc
 
 @pytest.mark.parametrize(("tasks", "workers"), [(0, 4), (1, 4), (3, 1)])
 def test_one_task_or_one_worker_stays_in_this_process(tasks, workers):
-    results = fan_out(lambda _: os.getpid(), range(tasks), workers=workers)
+    results = FanOut(workers=workers).map(lambda _: os.getpid(), range(tasks))
     assert list(results) == [(n, os.getpid()) for n in range(tasks)]
 
 
 def fan_out_and_exit():
-    sys.exit(sum(result for _, result in fan_out(abs, [-1, -2, -4], workers=2)))
+    sys.exit(sum(result for _, result in FanOut(workers=2).map(abs, [-1, -2, -4])))
 
 
 def test_a_daemonic_process_can_fan_out():
@@ -60,7 +60,7 @@ def test_a_daemonic_process_can_fan_out():
 def test_tasks_are_drawn_only_as_they_are_needed():
     tasks = iter(range(1000))
     with ThreadPoolExecutor(2) as executor:
-        next(fan_out(abs, tasks, executor=executor))
+        next(FanOut(executor=executor).map(abs, tasks))
         assert next(tasks) == 4
         assert executor.submit(abs, -1).result() == 1
 
@@ -70,12 +70,12 @@ def test_an_error_in_a_worker_keeps_its_type():
         raise DataError(f"task {task}")
 
     with pytest.raises(DataError, match="task"):
-        list(fan_out(fail, range(20), workers=2))
+        list(FanOut(workers=2).map(fail, range(20)))
 
 
 def test_a_dead_worker_is_reported():
     with pytest.raises(TokenstreamError, match="worker process died"):
-        list(fan_out(os._exit, [1, 1], workers=2))
+        list(FanOut(workers=2).map(os._exit, [1, 1]))
 
 
 @pytest.mark.parametrize("stop", ["ctrl-c", "kill"])
@@ -100,9 +100,9 @@ def test_no_process_outlives_the_caller(tmp_path, stop):
 
 def test_wrong_options_are_refused_at_the_call():
     with pytest.raises(ValueError, match="workers must be at least 1"):
-        fan_out(abs, [1], workers=0)
+        FanOut(workers=0)
     with ThreadPoolExecutor() as executor, pytest.raises(ValueError, match="not both"):
-        fan_out(abs, [1], executor=executor, cluster="tcp://127.0.0.1:1")
+        FanOut(executor=executor, cluster="tcp://127.0.0.1:1")
 
 
 def test_storage_options_get_their_types():

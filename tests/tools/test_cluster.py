@@ -71,7 +71,7 @@ def test_an_absent_scheduler_is_named(monkeypatch):
         silent.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(ts.TokenstreamError, match=f"No Dask scheduler answers at {address}"):
-            list(processes.fan_out(abs, [1], cluster=address))
+            list(processes.FanOut(cluster=address).map(abs, [1]))
 
 
 def test_workers_that_write_to_a_disk_of_their_own_are_found_out(tmp_path):

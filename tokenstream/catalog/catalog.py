@@ -1,7 +1,6 @@
 """Catalogs: a source's shards, each with an index, frozen at one moment."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
 from contextlib import closing, suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ from tokenstream.formats.index.manifest import (
     index_name,
 )
 from tokenstream.formats.index.table import Integers
-from tokenstream.runtime.processes import fan_out
+from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.storage import FileInfo, Storage, urls
 from tokenstream.storage.cache import derived
@@ -84,7 +83,12 @@ def open_catalog(
             found.update((file, cached_shard(file, whole_names)) for file in missing)
             missing = [file for file in missing if found[file] is None]
             for file, entry, index in scan_files(
-                storage, missing, whole_names=whole_names, policy=policy, progress=progress
+                storage,
+                missing,
+                whole_names=whole_names,
+                policy=policy,
+                progress=progress,
+                fan_out=FanOut(),
             ):
                 found[file] = keep_shard(file, entry, index, whole_names)
     shards = [found[item] if isinstance(item, FileInfo) else item for item in items]
@@ -98,18 +102,14 @@ def scan_files(
     whole_names: bool = False,
     policy: SkipPolicy | None = None,
     progress: bool = True,
-    workers: int | None = None,
-    executor: Executor | None = None,
-    cluster: str | None = None,
+    fan_out: FanOut,
 ) -> Iterator[tuple[FileInfo, ShardEntry, bytes]]:
     """Each file with its entry and index, as its scan ends."""
     task = partial(_scan_or_damage, storage, whole_names)
     total = sum(file.size for file in files)
-    if executor is None and cluster is None:
-        workers = local_workers(files, workers)
     with (
         progress_bar("Indexing", total, show=progress and bool(files)) as advance,
-        closing(fan_out(task, files, workers=workers, executor=executor, cluster=cluster)) as done,
+        closing(suited_to(files, fan_out).map(task, files)) as done,
     ):
         for number, result in done:
             advance(files[number].size)
@@ -121,12 +121,13 @@ def scan_files(
                 policy.handle(result, files[number].url)
 
 
-def local_workers(items: Sequence[Shard | FileInfo], workers: int | None) -> int | None:
-    """`workers`; or 1 where other processes would not see the files, or would not pay."""
-    if any(urls.protocol(item.url) == "memory" for item in items):
-        return 1
-    small = sum(map(stored_size, items)) < _WORTH_PROCESSES and len(items) < _MANY_FILES
-    return workers or (1 if small else None)
+def suited_to(items: Sequence[Shard | FileInfo], fan_out: FanOut) -> FanOut:
+    """`fan_out`, without new processes where they would not see the files, or would not pay."""
+    in_memory = any(urls.protocol(item.url) == "memory" for item in items)
+    is_small = sum(map(stored_size, items)) < _WORTH_PROCESSES and len(items) < _MANY_FILES
+    if in_memory or (is_small and fan_out.workers is None):
+        return fan_out.without_local_processes()
+    return fan_out
 
 
 def _scan_or_damage(

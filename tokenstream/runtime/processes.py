@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import TypeVar
 
@@ -27,65 +28,69 @@ _PARENT_POLL_SECONDS = 0.2
 _Pool = tuple[Executor, Callable[[], int]]
 
 
-def fan_out(
-    function: Callable[[T], R],
-    tasks: Iterable[T],
-    *,
-    workers: int | None = None,
-    executor: Executor | None = None,
-    cluster: str | None = None,
-) -> Generator[tuple[int, R], None, None]:
-    """Call `function` on each task, and yield (task index, result) as they finish.
+@dataclass(frozen=True, kw_only=True)
+class FanOut:
+    """Where tasks run. Wrong options are refused when it is made, before any work begins.
 
-    By default the work goes to `workers` new local processes, one for each core. It stays in this
+    By default that is on `workers` new local processes, one for each core. The work stays in this
     process when there is one task or one worker. With an `executor`, or the address of a Dask
-    `cluster`, `workers` only says how many to keep busy. Tasks are drawn as they are needed, and
-    must be idempotent: a cluster runs a task again when it loses a worker.
-
-    The first error ends the job. Local processes are gone once the generator ends or is closed.
+    `cluster`, `workers` only says how many to keep busy.
     """
-    check_options(workers, executor, cluster)
-    return _results(function, iter(tasks), workers, executor, cluster)
 
+    workers: int | None = None
+    executor: Executor | None = None
+    cluster: str | None = None
 
-def check_options(workers: int | None, executor: Executor | None, cluster: str | None) -> None:
-    """Refuse wrong options. A job calls this itself when it has output to prepare first."""
-    if workers is not None:
-        whole_number(workers, "workers", minimum=1)
-    if executor is not None and cluster is not None:
-        raise ValueError("Give executor or cluster, not both.")
-    if executor is not None and not isinstance(executor, Executor):
-        raise TypeError(
-            f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}. "
-            "For a Dask client, pass cluster=client.scheduler.address."
-        )
+    def __post_init__(self) -> None:
+        if self.workers is not None:
+            whole_number(self.workers, "workers", minimum=1)
+        if self.executor is not None and self.cluster is not None:
+            raise ValueError("Give executor or cluster, not both.")
+        if self.executor is not None and not isinstance(self.executor, Executor):
+            raise TypeError(
+                "executor must be a concurrent.futures.Executor, not "
+                f"{type(self.executor).__name__}. "
+                "For a Dask client, pass cluster=client.scheduler.address."
+            )
 
+    def without_local_processes(self) -> "FanOut":
+        """For work that new processes could not see. An executor or a cluster is still used."""
+        is_local = self.executor is None and self.cluster is None
+        return FanOut(workers=1) if is_local else self
 
-def _results(
-    function: Callable[[T], R],
-    tasks: Iterator[T],
-    workers: int | None,
-    executor: Executor | None,
-    cluster: str | None,
-) -> Generator[tuple[int, R], None, None]:
-    if executor is not None:
-        size = workers or getattr(executor, "_max_workers", _ASSUMED_EXECUTOR_WORKERS)
-        yield from _run(function, tasks, (executor, lambda: size))
-    elif cluster is not None:
-        with _dask_pool(cluster, workers) as pool:
-            yield from _run(function, tasks, pool)
-    else:
-        # A daemonic process, such as a DataLoader worker, may not have children.
-        most = 1 if multiprocessing.current_process().daemon else workers or usable_cores()
-        first = list(islice(tasks, most))
-        size, tasks = len(first), chain(iter(first), tasks)
-        del first
-        if size <= 1:
-            yield from enumerate(map(function, tasks))
+    def map(
+        self, function: Callable[[T], R], tasks: Iterable[T]
+    ) -> Generator[tuple[int, R], None, None]:
+        """Call `function` on each task, and yield (task index, result) as they finish.
+
+        Tasks are drawn as they are needed, and must be idempotent: a cluster runs a task again
+        when it loses a worker. The first error ends the job. Local processes are gone once the
+        generator ends or is closed.
+        """
+        if self.executor is not None:
+            size = self.workers or getattr(self.executor, "_max_workers", _ASSUMED_EXECUTOR_WORKERS)
+            yield from _run(function, iter(tasks), (self.executor, lambda: size))
+        elif self.cluster is not None:
+            with _dask_pool(self.cluster, self.workers) as pool:
+                yield from _run(function, iter(tasks), pool)
         else:
-            with _local_pool(size) as pool:
-                # Killing the pool fails its futures, which trips over any already cancelled.
-                yield from _run(function, tasks, pool, cancel=False)
+            yield from _run_locally(function, iter(tasks), self.workers or usable_cores())
+
+
+def _run_locally(
+    function: Callable[[T], R], tasks: Iterator[T], workers: int
+) -> Iterator[tuple[int, R]]:
+    # A daemonic process, such as a DataLoader worker, may not have children.
+    most = 1 if multiprocessing.current_process().daemon else workers
+    first = list(islice(tasks, most))
+    size, tasks = len(first), chain(iter(first), tasks)
+    del first
+    if size <= 1:
+        yield from enumerate(map(function, tasks))
+    else:
+        with _local_pool(size) as pool:
+            # Killing the pool fails its futures, which trips over any already cancelled.
+            yield from _run(function, tasks, pool, cancel=False)
 
 
 def _run(

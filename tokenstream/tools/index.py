@@ -27,7 +27,7 @@ from tokenstream.formats.index.manifest import (
     ShardEntry,
     index_name,
 )
-from tokenstream.runtime.processes import check_options
+from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.threads import map_ahead
 from tokenstream.storage import FileInfo, Storage, urls
 
@@ -55,7 +55,7 @@ def index(
 
     Run it again when shards have arrived: it scans only those that are new or have changed.
     """
-    check_options(workers, executor, cluster)
+    fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
     storage, url = Storage(storage_options), urls.normalize(url)
     base, files, is_folder = _find_files(storage, url)
     target = base if out is None else urls.normalize(out)
@@ -83,9 +83,7 @@ def index(
             entries[file] = _store(storage, target, shard.entry, reader.index_file(shard))
         else:
             new.append(file)
-    for file, entry, data in scan_files(
-        storage, new, progress=progress, workers=workers, executor=executor, cluster=cluster
-    ):
+    for file, entry, data in scan_files(storage, new, progress=progress, fan_out=fan_out):
         entries[file] = _store(storage, target, entry, data)
         keep_shard(file, entry, data)  # An interrupted run continues from these.
 

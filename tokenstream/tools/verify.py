@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from tokenstream.catalog.catalog import cached_shard, local_workers
+from tokenstream.catalog.catalog import cached_shard, suited_to
 from tokenstream.catalog.listing import Shard, list_source, stored_size, unlisted_files
 from tokenstream.catalog.runs import RunReader
 from tokenstream.catalog.scanning import checked_runs, scan
@@ -18,7 +18,7 @@ from tokenstream.catalog.source import Location, Source, as_source
 from tokenstream.errors import DamagedError, DataError, NotFoundError, VersionError
 from tokenstream.formats import compression
 from tokenstream.formats.index.manifest import ShardEntry, digest
-from tokenstream.runtime.processes import check_options, fan_out
+from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.runtime.threads import map_ahead
 from tokenstream.storage import FileInfo, Storage, urls
@@ -93,14 +93,12 @@ def verify(
     A damaged shard is reported, not raised. A damaged manifest, or storage that fails, raises.
     An interrupted check is continued if it is run again within a day, on unchanged files.
     """
-    check_options(workers, executor, cluster)
+    fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
     spec = as_source(source, storage_options)
     storage = Storage(spec._storage_options)
     listed = list_source(spec._urls, storage).items
     unlisted = unlisted_files(spec._urls, storage, listed)
     items = list({item.url: item for item in [*listed, *unlisted]}.values())
-    if executor is None and cluster is None:
-        workers = local_workers(items, workers)
     size = sum(map(stored_size, items))
     journal = _Journal(storage, items)
     verdicts = {number: _Verdict(samples) for number, samples in journal.earlier().items()}
@@ -110,7 +108,7 @@ def verify(
     task, tasks = partial(_verify, storage), [items[number] for number in left]
     with (
         progress_bar("Verifying", sum(map(stored_size, tasks)), show=progress) as advance,
-        closing(fan_out(task, tasks, workers=workers, executor=executor, cluster=cluster)) as done,
+        closing(suited_to(items, fan_out).map(task, tasks)) as done,
     ):
         for at, verdict in done:
             verdicts[left[at]] = verdict

@@ -15,7 +15,6 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,7 +27,7 @@ from tokenstream.formats.index.manifest import (
     digest,
     index_name,
 )
-from tokenstream.runtime import processes
+from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.threads import map_ahead
 from tokenstream.storage import Storage, urls
 from tokenstream.writers.folder import Output
@@ -56,23 +55,11 @@ def shard_namer(task_number: int) -> Callable[[int], str]:
 
 
 class Job:
-    def __init__(
-        self,
-        storage: Storage,
-        url: str,
-        *,
-        workers: int | None = None,
-        executor: Executor | None = None,
-        cluster: str | None = None,
-    ) -> None:
-        processes.check_options(workers, executor, cluster)
+    def __init__(self, storage: Storage, url: str, fan_out: FanOut) -> None:
         self._storage, self.output = storage, Output(storage, url)
         self.url = self.output.url
-        if executor is None and urls.protocol(self.url) == "memory":
-            workers = 1  # No other process would see the files.
-        self._fan_out = partial(
-            processes.fan_out, workers=workers, executor=executor, cluster=cluster
-        )
+        in_memory = urls.protocol(self.url) == "memory"
+        self._fan_out = fan_out.without_local_processes() if in_memory else fan_out
 
     def exclusive(self) -> AbstractContextManager[None]:
         """Others that ask for this folder wait, so look at what it holds again once inside."""
@@ -127,7 +114,7 @@ class Job:
                     yield number, task, url
 
         with closing(
-            self._fan_out(partial(_perform, function, self._storage), undone())
+            self._fan_out.map(partial(_perform, function, self._storage), undone())
         ) as running:
             for index, result in running:
                 done(*started[index], result)

@@ -9,13 +9,14 @@ from itertools import accumulate
 from typing import Any, Literal
 
 from tokenstream.arguments import one_of, whole_number
-from tokenstream.catalog.catalog import Catalog, local_workers, open_catalog
+from tokenstream.catalog.catalog import Catalog, open_catalog, suited_to
 from tokenstream.catalog.listing import Shard, list_source, shared_info, stored_size, unlisted_files
 from tokenstream.catalog.source import Location, Source, as_source
 from tokenstream.errors import DataError
 from tokenstream.formats.bf16.container import Profile
 from tokenstream.formats.index.manifest import content_digest, digest
 from tokenstream.formats.samples.encode import TOKENS
+from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.storage import FileInfo, Storage, urls
 from tokenstream.tokens.spec import PackOptions, field_summaries, settle
@@ -82,6 +83,7 @@ def convert(
         raise ValueError("one_frame needs the format 'tar.zst', and does not suit packed rows.")
     row_length = 0 if seq_len is None else whole_number(seq_len, "seq_len", 1)
     eos_id = None if eos_id is None else whole_number(eos_id, "eos_id")
+    fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
     spec, out = as_source(source, storage_options), urls.normalize(out)
     if spec._token_offset or spec._codebooks or (spec._eos_id, spec._bos_id) != ("auto", "auto"):
         raise ValueError(
@@ -100,9 +102,7 @@ def convert(
             "`tokenstream index` adds them.",
             *(len(unlisted), spec.name),
         )
-    if executor is None and cluster is None:
-        workers = local_workers(items, workers)
-    job = Job(storage, out, workers=workers, executor=executor, cluster=cluster)
+    job = Job(storage, out, suited_to(items, fan_out))
 
     info = shared_info(items, spec.name) | ({} if eos_id is None else {"eos_id": eos_id})
     reader = None if layout == "samples" else _reader(spec, storage, items, info, progress)

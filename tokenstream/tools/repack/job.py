@@ -16,7 +16,7 @@ from tokenstream.audio.nemo import manifest as nemo
 from tokenstream.audio.nemo.files import CorpusFiles, describe, find_files
 from tokenstream.errors import DataError, require
 from tokenstream.formats.index.manifest import checksum, digest
-from tokenstream.runtime.processes import check_options, fan_out
+from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.storage import Storage, urls
 from tokenstream.tools.repack.output import SNIPPET_NAME, RepackOutput
@@ -74,7 +74,7 @@ def repack(
     Lines whose audio is missing or short go in a report, and raise DataError before anything is
     copied, unless `allow_missing` is set.
     """
-    check_options(workers, executor, cluster)
+    fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
     for name, value in (("num_shards", num_shards), ("max_shards", max_shards)):
         if value is not None:
             whole_number(value, name, minimum=1)
@@ -92,7 +92,7 @@ def repack(
 
     def run(label: str, function: Callable[[T], R], tasks: Iterator[T], work: list[int]) -> list[R]:
         found = {}
-        results = fan_out(function, tasks, workers=workers, executor=executor, cluster=cluster)
+        results = fan_out.map(function, tasks)
         with progress_bar(label, sum(work), show=progress) as advance, closing(results):
             for number, result in results:
                 found[number] = result

@@ -11,6 +11,7 @@ from tokenstream.arguments import whole_number
 from tokenstream.errors import DataError, ExistsError, check_version
 from tokenstream.formats.index.manifest import Manifest, digest
 from tokenstream.formats.samples.encode import TOKENS
+from tokenstream.runtime.processes import FanOut
 from tokenstream.storage import Storage, urls
 from tokenstream.text.examples import DOCUMENT, ExampleMaker, Tally
 from tokenstream.text.files import read_options
@@ -85,7 +86,8 @@ def tokenize(
         overwrite: Replace a data set that was made from other inputs or options.
     """
     storage = Storage(storage_options)
-    job = Job(storage, urls.normalize(out), workers=workers, executor=executor, cluster=cluster)
+    fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
+    job = Job(storage, urls.normalize(out), fan_out)
     to = Destination(storage, job.url, format, check_options(format, shard_size))
     reading = read_options(columns, meta, input_format, encoding, split, separator)
     if on_error not in ("raise", "skip"):
