@@ -11,7 +11,7 @@ from tokenstream.audio.nemo import files as nemo_files
 from tokenstream.audio.nemo.config import Corpus, Group
 from tokenstream.audio.sources import ClipSource, NemoSource, WebDatasetSource
 from tokenstream.catalog.filters import Filter
-from tokenstream.catalog.source import Location, Mix, Source, as_source
+from tokenstream.catalog.source import Location, Mix, Source, mix_spec
 from tokenstream.errors import DataError
 from tokenstream.runtime.counters import Counters
 from tokenstream.runtime.progress import printable
@@ -54,15 +54,14 @@ def open_clips(
         storage = Storage(storage_options, counters=counters)
         tree = nemo_files.describe(storage, **nemo_arguments)
         return open_group(tree, storage, Filter()), tree
-    mix = source if isinstance(source, Mix) else Mix([(source, 1)])
-    if mix._epoch_rows or mix._epoch_tokens:
+    mix = mix_spec(source, storage_options)
+    if mix.epoch_rows or mix.epoch_tokens:
         raise ValueError("For audio, give the length of an epoch to AudioDataset, as epoch_clips=.")
     sources, groups = [], []
-    for spec, weight in zip(mix._sources, mix._weights, strict=True):
-        spec = as_source(spec, storage_options)
-        storage = Storage(spec._storage_options, counters=counters)
-        group = nemo_files.recognise(storage, spec._urls) or Group(Corpus((), spec._urls))
-        opened = open_group(group, storage, spec._filter)
+    for spec, weight in zip(mix.sources, mix.weights, strict=True):
+        storage = Storage(spec.storage_options, counters=counters)
+        group = nemo_files.recognise(storage, spec.urls) or Group(Corpus((), spec.urls))
+        opened = open_group(group, storage, spec.filter)
         if len(opened) == 1:
             opened[0].name = spec.name
         sources += opened

@@ -4,12 +4,12 @@ import copy
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
 from tokenstream.arguments import whole_number
-from tokenstream.catalog.filters import Share, parse_where
+from tokenstream.catalog.filters import Filter, Share, parse_where
 from tokenstream.storage import urls
 
 Url = str | os.PathLike[str]
@@ -32,6 +32,35 @@ def special_id(value: object, name: str) -> SpecialId:
     if value is None:
         return None
     return "auto" if value == "auto" else whole_number(value, name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceSpec:
+    """A Source's arguments, checked. This is what the rest of the package reads."""
+
+    urls: tuple[str, ...]
+    name: str
+    field: str | None
+    mask_field: str | None
+    filter: Filter
+    skip_missing: bool
+    token_offset: int
+    eos_id: SpecialId
+    bos_id: SpecialId
+    codebooks: str | None
+    codebook_offsets: int | tuple[int, ...]
+    batch_axis: bool | None
+    storage_options: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixSpec:
+    """A Mix's arguments, checked. A lone source is a mixture of one."""
+
+    sources: tuple[SourceSpec, ...]
+    weights: tuple[float, ...]
+    epoch_rows: int | None = None
+    epoch_tokens: int | None = None
 
 
 class Source:
@@ -70,25 +99,28 @@ class Source:
         batch_axis: bool | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._urls = location_urls(url)
-        more = f" and {len(self._urls) - 1} more" if len(self._urls) > 1 else ""
-        self._label = urls.redact(self._urls[0]) + more
-        self.name = name or self._label
+        source_urls = location_urls(url)
+        self.name = name or _label(source_urls)
         if codebooks not in (None, "interleave", "stack"):
             raise ValueError(f"codebooks must be 'interleave' or 'stack', not {codebooks!r}")
-        self._codebook_offsets: int | tuple[int, ...] = (
-            whole_number(codebook_offsets, "codebook_offsets")
-            if isinstance(codebook_offsets, Integral | int)
-            else tuple(whole_number(offset, "codebook_offsets") for offset in codebook_offsets)
-        )
-        if self._codebook_offsets and codebooks is None:
+        offsets = _offsets(codebook_offsets)
+        if offsets and codebooks is None:
             raise ValueError("codebook_offsets needs codebooks='interleave' or codebooks='stack'")
-        self._field, self._mask_field, self._skip_missing = field, mask_field, skip_missing
-        self._filter = parse_where(where)
-        self._token_offset = whole_number(token_offset, "token_offset")
-        self._eos_id, self._bos_id = special_id(eos_id, "eos_id"), special_id(bos_id, "bos_id")
-        self._codebooks, self._batch_axis = codebooks, batch_axis
-        self._storage_options = dict(storage_options or {})
+        self._spec = SourceSpec(
+            urls=source_urls,
+            name=self.name,
+            field=field,
+            mask_field=mask_field,
+            filter=parse_where(where),
+            skip_missing=skip_missing,
+            token_offset=whole_number(token_offset, "token_offset"),
+            eos_id=special_id(eos_id, "eos_id"),
+            bos_id=special_id(bos_id, "bos_id"),
+            codebooks=codebooks,
+            codebook_offsets=offsets,
+            batch_axis=batch_axis,
+            storage_options=dict(storage_options or {}),
+        )
 
     def split(
         self, fraction: float, *, by: str | None = None, seed: int = 0
@@ -100,23 +132,18 @@ class Source:
         """
         if not isinstance(fraction, Real) or not 0 < float(fraction) < 1:
             raise ValueError(f"fraction must be between 0 and 1, not {fraction!r}")
-        rest, held_out = copy.copy(self), copy.copy(self)
-        for side in (rest, held_out):
-            share = Share(float(fraction), by, whole_number(seed, "seed"), side is held_out)
-            side._filter = replace(self._filter, shares=(*self._filter.shares, share))
-        return rest, held_out
+        seed = whole_number(seed, "seed")
+        rest = Share(float(fraction), by, seed, held_out=False)
+        return self._narrowed(rest), self._narrowed(rest._replace(held_out=True))
+
+    def _narrowed(self, share: Share) -> "Source":
+        narrower = replace(self._spec.filter, shares=(*self._spec.filter.shares, share))
+        source = copy.copy(self)
+        source._spec = replace(self._spec, filter=narrower)  # noqa: SLF001
+        return source
 
     def __repr__(self) -> str:
-        return f"Source({self._label!r}, name={self.name!r})"
-
-
-def as_source(source: Source | Location, storage_options: Mapping[str, Any] | None) -> Source:
-    """`source` as a Source, whose own storage options win over the ones given here."""
-    if not isinstance(source, Source):
-        return Source(source, storage_options=storage_options)
-    merged = copy.copy(source)
-    merged._storage_options = source._storage_options or dict(storage_options or {})
-    return merged
+        return f"Source({_label(self._spec.urls)!r}, name={self.name!r})"
 
 
 class Mix:
@@ -134,8 +161,7 @@ class Mix:
         epoch_rows: int | None = None,
         epoch_tokens: int | None = None,
     ) -> None:
-        self._sources: list[Source] = []
-        self._weights: list[float] = []
+        specs, weights = [], []
         for pair in sources.items() if isinstance(sources, Mapping) else sources:
             if (
                 not isinstance(pair, tuple | list)
@@ -143,19 +169,58 @@ class Mix:
                 or not isinstance(pair[1], Real)
             ):
                 raise TypeError("Mix takes a list of (source, weight) pairs")
-            source, weight = as_source(pair[0], None), float(pair[1])
+            spec, weight = source_spec(pair[0]), float(pair[1])
             if not 0 < weight < math.inf:
-                raise ValueError(f"The weight of {source.name} must be above 0, not {weight}")
-            self._sources.append(source)
-            self._weights.append(weight)
-        if not self._sources:
+                raise ValueError(f"The weight of {spec.name} must be above 0, not {weight}")
+            specs.append(spec)
+            weights.append(weight)
+        if not specs:
             raise ValueError("Mix needs at least one source")
         if epoch_rows is not None and epoch_tokens is not None:
             raise ValueError("Give epoch_rows or epoch_tokens, not both")
-        self._epoch_rows = None if epoch_rows is None else whole_number(epoch_rows, "epoch_rows", 1)
-        self._epoch_tokens = (
-            None if epoch_tokens is None else whole_number(epoch_tokens, "epoch_tokens", 1)
+        if epoch_rows is not None:
+            epoch_rows = whole_number(epoch_rows, "epoch_rows", 1)
+        if epoch_tokens is not None:
+            epoch_tokens = whole_number(epoch_tokens, "epoch_tokens", 1)
+        self._spec = MixSpec(
+            sources=tuple(specs),
+            weights=tuple(weights),
+            epoch_rows=epoch_rows,
+            epoch_tokens=epoch_tokens,
         )
 
     def __repr__(self) -> str:
-        return f"Mix({list(zip(self._sources, self._weights, strict=True))})"
+        pairs = zip(self._spec.sources, self._spec.weights, strict=True)
+        shown = (f"(Source({_label(s.urls)!r}, name={s.name!r}), {weight})" for s, weight in pairs)
+        return f"Mix([{', '.join(shown)}])"
+
+
+def source_spec(
+    source: Source | Location, storage_options: Mapping[str, Any] | None = None
+) -> SourceSpec:
+    """What `source` asks for. Its own storage options win over the ones given here."""
+    if not isinstance(source, Source):
+        source = Source(source)
+    spec = replace(source._spec, name=source.name)  # noqa: SLF001
+    return _with_storage_options(spec, storage_options)
+
+
+def mix_spec(source: Mix | Source | Location, storage_options: Mapping[str, Any] | None) -> MixSpec:
+    spec = (source if isinstance(source, Mix) else Mix([(source, 1)]))._spec  # noqa: SLF001
+    sources = tuple(_with_storage_options(one, storage_options) for one in spec.sources)
+    return replace(spec, sources=sources)
+
+
+def _with_storage_options(spec: SourceSpec, options: Mapping[str, Any] | None) -> SourceSpec:
+    return replace(spec, storage_options=spec.storage_options or dict(options or {}))
+
+
+def _label(source_urls: Sequence[str]) -> str:
+    more = f" and {len(source_urls) - 1} more" if len(source_urls) > 1 else ""
+    return urls.redact(source_urls[0]) + more
+
+
+def _offsets(offsets: int | Sequence[int]) -> int | tuple[int, ...]:
+    if isinstance(offsets, Integral | int):
+        return whole_number(offsets, "codebook_offsets")
+    return tuple(whole_number(offset, "codebook_offsets") for offset in offsets)

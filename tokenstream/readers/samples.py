@@ -15,7 +15,7 @@ from tokenstream.catalog.listing import Shard, list_source
 from tokenstream.catalog.runs import SKIPPABLE, FetchedRun, RunReader
 from tokenstream.catalog.scanning import SampleStream
 from tokenstream.catalog.skipping import DEFAULT_MAX_SKIPPED, SkipPolicy
-from tokenstream.catalog.source import Location, Source, as_source
+from tokenstream.catalog.source import Location, Source, source_spec
 from tokenstream.errors import DataError
 from tokenstream.formats.bf16 import arrays as bf16_arrays
 from tokenstream.formats.bf16.container import Profile
@@ -86,15 +86,15 @@ class SampleDataset(Dataset[dict[str, Any]]):
             world_size=world_size,
             process_group=process_group,
         )
-        self._source = as_source(source, storage_options)
+        self._source = source_spec(source, storage_options)
         self._buffer_size = whole_number(shuffle_buffer, "shuffle_buffer", 1)
         self._decode = decode
         self._decoders = [
             _decoder(d) for d in ([decoders] if isinstance(decoders, str) else decoders)
         ]
         self._policy = SkipPolicy(on_error, max_skipped, self._counters)
-        self._storage = Storage(self._source._storage_options, counters=self._counters)
-        self._items, growing = list_source(self._source._urls, self._storage)
+        self._storage = Storage(self._source.storage_options, counters=self._counters)
+        self._items, growing = list_source(self._source.urls, self._storage)
         self._agreed = not growing
         self._agree_with_ranks()
 
@@ -114,7 +114,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
                 self._policy.handle(error, (raw.where, raw.key))
                 continue
             yield sample
-        if raw is None and (keeps := self._source._filter):
+        if raw is None and (keeps := self._source.filter):
             _log.warning(
                 "%s: no sample of this reader's share is left by %s. Check the names and values.",
                 *(self._source.name, keeps.identity()),
@@ -124,10 +124,10 @@ class SampleDataset(Dataset[dict[str, Any]]):
         if self._agreed or not can_agree() or self._ranks.find().world_size == 1:
             return
         proposal = json.dumps([urls.redact(item.url) for item in self._items]).encode()
-        names = json.loads(agree(f"samples/{digest(self._source._urls)}", proposal))
+        names = json.loads(agree(f"samples/{digest(self._source.urls)}", proposal))
         known = {urls.redact(item.url): item for item in self._items}
         if not known.keys() >= set(names):
-            items = list_source(self._source._urls, self._storage).items
+            items = list_source(self._source.urls, self._storage).items
             known = {urls.redact(item.url): item for item in items}
         if missing := [name for name in names if name not in known]:
             raise DataError(f"Another rank sees {missing[0]}, and this one does not. Copy it here.")
@@ -145,7 +145,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
         return (_Unit(what) for number in order for what in groups[number])
 
     def _read(self, units: list[_Unit]) -> Iterator[_Raw]:
-        reader, keeps = RunReader(self._storage), self._source._filter
+        reader, keeps = RunReader(self._storage), self._source.filter
 
         def fetch(unit: _Unit) -> tuple[_Unit, FetchedRun | None]:
             if isinstance(run := unit.what, Run):
@@ -167,7 +167,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
                     yield from self._read_run(run, unit)
 
     def _read_run(self, run: FetchedRun, unit: _Unit) -> Iterator[_Raw]:
-        table, keeps = run.table, self._source._filter
+        table, keeps = run.table, self._source.filter
         for block in range(len(table.block_size)):
             try:
                 samples = list(run.block_samples(block))
@@ -182,7 +182,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
                     yield _Raw(key, {e: bytes(v) for e, v in views.items()}, run.where, run.profile)
 
     def _read_shard(self, url: str, unit: _Unit) -> Iterator[_Raw]:
-        where, keeps = urls.redact(url), self._source._filter
+        where, keeps = urls.redact(url), self._source.filter
         try:
             for number, (key, found) in enumerate(SampleStream(self._storage, url)):
                 if number % unit.step != unit.first:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenstream.catalog.catalog import Catalog
 from tokenstream.catalog.runs import RunReader
-from tokenstream.catalog.source import Source
+from tokenstream.catalog.source import SourceSpec
 from tokenstream.errors import DataError
 from tokenstream.formats.bf16 import arrays as bf16_arrays
 from tokenstream.plan.best_fit import BestFitPass
@@ -27,7 +27,7 @@ _log = logging.getLogger("tokenstream")
 class TokenSource:
     def __init__(
         self,
-        source: Source,
+        source: SourceSpec,
         storage: Storage,
         catalog: Catalog,
         options: PackOptions,

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenstream.catalog.catalog import Catalog
 from tokenstream.catalog.filters import Filter
-from tokenstream.catalog.source import Source, SpecialId
+from tokenstream.catalog.source import SourceSpec, SpecialId
 from tokenstream.errors import DataError
 from tokenstream.formats.index.manifest import FieldSummary
 
@@ -65,12 +65,12 @@ class Reading:
         }
 
 
-def settle(source: Source, catalog: Catalog, options: PackOptions) -> Reading:
+def settle(source: SourceSpec, catalog: Catalog, options: PackOptions) -> Reading:
     fields = field_summaries(catalog)
-    mask_field = source._mask_field
+    mask_field = source.mask_field
     if mask_field == "loss_mask" and mask_field not in fields:
         mask_field = None
-    field = source._field or find_token_field(source.name, catalog, [mask_field, *options.extras])
+    field = source.field or find_token_field(source.name, catalog, [mask_field, *options.extras])
     for name in filter(None, (field, mask_field, *options.extras)):
         if name not in fields:
             raise DataError(
@@ -85,8 +85,8 @@ def settle(source: Source, catalog: Catalog, options: PackOptions) -> Reading:
         packing = "prepacked" if prepacked else "best_fit" if mask_field else "concat"
     if overlong == "auto":
         overlong = "error" if mask_field and packing == "best_fit" else "split"
-    bos_id = _special_id("bos_id", source._bos_id, options.bos_id, source, catalog)
-    eos_id = _special_id("eos_id", source._eos_id, options.eos_id, source, catalog)
+    bos_id = _special_id("bos_id", source.bos_id, options.bos_id, source, catalog)
+    eos_id = _special_id("eos_id", source.eos_id, options.eos_id, source, catalog)
     return Reading(
         seq_len=options.seq_len,
         packing=packing,
@@ -94,15 +94,15 @@ def settle(source: Source, catalog: Catalog, options: PackOptions) -> Reading:
         field=field,
         mask_field=mask_field,
         extras=options.extras,
-        filter=source._filter,
-        skip_missing=source._skip_missing,
+        filter=source.filter,
+        skip_missing=source.skip_missing,
         bos_id=None if packing == "prepacked" else bos_id,
         eos_id=None if packing == "prepacked" else eos_id,
         boundary_id=eos_id if packing == "prepacked" else None,
-        token_offset=source._token_offset,
-        codebooks=source._codebooks,
-        codebook_offsets=source._codebook_offsets,
-        batch_axis=source._batch_axis,
+        token_offset=source.token_offset,
+        codebooks=source.codebooks,
+        codebook_offsets=source.codebook_offsets,
+        batch_axis=source.batch_axis,
     )
 
 
@@ -145,7 +145,7 @@ def find_token_field(name: str, catalog: Catalog, taken: Collection[str | None] 
 
 
 def _special_id(
-    name: str, own: SpecialId, shared: SpecialId, source: Source, catalog: Catalog
+    name: str, own: SpecialId, shared: SpecialId, source: SourceSpec, catalog: Catalog
 ) -> int | None:
     for choice in (own, shared):
         if choice != "auto":
@@ -155,7 +155,7 @@ def _special_id(
             f"The shards of {source.name} disagree on their {name}: {_names(named)}. "
             f"Pass {name}=, or give them as separate sources of a Mix."
         )
-    return None if named[0] is None else int(named[0]) + source._token_offset
+    return None if named[0] is None else int(named[0]) + source.token_offset
 
 
 def _holds_integers(summaries: list[FieldSummary]) -> bool:

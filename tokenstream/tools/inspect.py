@@ -15,7 +15,7 @@ from tokenstream.arguments import whole_number
 from tokenstream.catalog.catalog import Catalog, Run, open_catalog
 from tokenstream.catalog.listing import Shard, unlisted_files
 from tokenstream.catalog.runs import RunReader
-from tokenstream.catalog.source import Location, Source, as_source
+from tokenstream.catalog.source import Location, Source, SourceSpec, source_spec
 from tokenstream.errors import DataError
 from tokenstream.formats.index import builder as index
 from tokenstream.formats.index.table import RunTable
@@ -71,11 +71,11 @@ def inspect(
         tokenizer: "bytes", a Hugging Face name or folder, or a tokenizer, to decode the examples.
         examples: How many of the first samples to show.
     """
-    spec, count = as_source(source, storage_options), whole_number(examples, "examples")
+    spec, count = source_spec(source, storage_options), whole_number(examples, "examples")
     seq_len = None if seq_len is None else whole_number(seq_len, "seq_len", 1)
     decoder = None if tokenizer is None else load_tokenizer(tokenizer)
-    storage = Storage(spec._storage_options)
-    catalog, reader = open_catalog(spec._urls, storage, progress=progress), RunReader(storage)
+    storage = Storage(spec.storage_options)
+    catalog, reader = open_catalog(spec.urls, storage, progress=progress), RunReader(storage)
     notes: list[str] = []
     field = _token_field(spec, catalog, notes)
 
@@ -93,7 +93,7 @@ def inspect(
     return Inspection(
         shards=len(catalog.shards),
         size=sum(shard.entry["size"] for shard in catalog.shards),
-        unlisted_shards=len(unlisted_files(spec._urls, storage, catalog.shards)),
+        unlisted_shards=len(unlisted_files(spec.urls, storage, catalog.shards)),
         samples=total.samples,
         field=field,
         tokens=None if field is None else total.values[field],
@@ -132,7 +132,7 @@ class _Tally:
         self.runs: list[Run] = []  # those with a sample that the source keeps
 
     @classmethod
-    def of(cls, shard: Shard, index_file: bytes, spec: Source, field: str | None) -> "_Tally":
+    def of(cls, shard: Shard, index_file: bytes, spec: SourceSpec, field: str | None) -> "_Tally":
         tally, where = cls(), urls.redact(shard.url)
         for number, (start, end) in enumerate(index.table_ranges(shard.entry)):
             table = RunTable(index_file[start:end], f"The index of {where}")
@@ -172,18 +172,18 @@ class _Tally:
                 self.seconds += seconds
 
 
-def _kept(table: RunTable, spec: Source, where: str) -> list[int]:
-    if not spec._filter:
+def _kept(table: RunTable, spec: SourceSpec, where: str) -> list[int]:
+    if not spec.filter:
         return list(range(table.sample_count))
     pairs = enumerate(zip(table.keys, table.meta, strict=True))
-    return [number for number, (key, meta) in pairs if spec._filter.keeps(key, meta, where)]
+    return [number for number, (key, meta) in pairs if spec.filter.keeps(key, meta, where)]
 
 
-def _token_field(spec: Source, catalog: Catalog, notes: list[str]) -> str | None:
-    if spec._field is not None:
+def _token_field(spec: SourceSpec, catalog: Catalog, notes: list[str]) -> str | None:
+    if spec.field is not None:
         return settle(spec, catalog, PackOptions(1, eos_id=None, bos_id=None)).field
     try:
-        return find_token_field(spec.name, catalog, [spec._mask_field])
+        return find_token_field(spec.name, catalog, [spec.mask_field])
     except DataError as error:
         notes += [str(error)] if field_summaries(catalog) else []
         return None
@@ -219,7 +219,7 @@ def _histogram(lengths: Counter[int]) -> list[dict[str, int]]:
 
 
 def _packing(
-    spec: Source, storage: Storage, catalog: Catalog, seq_len: int, notes: list[str]
+    spec: SourceSpec, storage: Storage, catalog: Catalog, seq_len: int, notes: list[str]
 ) -> dict[str, dict[str, float]]:
     """What PackedDataset would plan with its default seed, splitting overlong documents."""
     if all(shard.entry["layout"] == "packed_json" for shard in catalog.shards):
@@ -242,7 +242,11 @@ def _packing(
 
 
 def _examples(
-    runs: list[Run], reader: RunReader, spec: Source, field: str | None, decoder: Tokenizer | None
+    runs: list[Run],
+    reader: RunReader,
+    spec: SourceSpec,
+    field: str | None,
+    decoder: Tokenizer | None,
 ) -> Iterator[dict[str, Any]]:
     for run in runs:
         fetched = reader.fetch(run)

@@ -14,7 +14,7 @@ from tokenstream.catalog.catalog import cached_shard, suited_to
 from tokenstream.catalog.listing import Shard, list_source, stored_size, unlisted_files
 from tokenstream.catalog.runs import RunReader
 from tokenstream.catalog.scanning import checked_runs, scan
-from tokenstream.catalog.source import Location, Source, as_source
+from tokenstream.catalog.source import Location, Source, source_spec
 from tokenstream.errors import DamagedError, DataError, NotFoundError, VersionError
 from tokenstream.formats import compression
 from tokenstream.formats.index.manifest import ShardEntry, digest
@@ -94,10 +94,10 @@ def verify(
     An interrupted check is continued if it is run again within a day, on unchanged files.
     """
     fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
-    spec = as_source(source, storage_options)
-    storage = Storage(spec._storage_options)
-    listed = list_source(spec._urls, storage).items
-    unlisted = unlisted_files(spec._urls, storage, listed)
+    spec = source_spec(source, storage_options)
+    storage = Storage(spec.storage_options)
+    listed = list_source(spec.urls, storage).items
+    unlisted = unlisted_files(spec.urls, storage, listed)
     items = list({item.url: item for item in [*listed, *unlisted]}.values())
     size = sum(map(stored_size, items))
     journal = _Journal(storage, items)

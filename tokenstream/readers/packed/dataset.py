@@ -13,7 +13,14 @@ from tokenstream.arguments import one_of, whole_number
 from tokenstream.catalog import snapshots
 from tokenstream.catalog.catalog import Catalog, open_catalog
 from tokenstream.catalog.skipping import DEFAULT_MAX_SKIPPED, SkipPolicy
-from tokenstream.catalog.source import Location, Mix, Source, SpecialId, as_source, special_id
+from tokenstream.catalog.source import (
+    Location,
+    Mix,
+    Source,
+    SpecialId,
+    mix_spec,
+    special_id,
+)
 from tokenstream.errors import DataError
 from tokenstream.formats.index.manifest import digest
 from tokenstream.plan.lanes import Steps
@@ -106,14 +113,14 @@ class PackedDataset(PlannedDataset[PackedBatch]):
         self._pad_id = whole_number(pad_id, "pad_id")
         self._threads = None if threads is None else whole_number(threads, "threads", 1)
         self._policy = SkipPolicy(on_error, max_skipped, self._counters)
-        mix = source if isinstance(source, Mix) else Mix([(source, 1)])
+        mix = mix_spec(source, storage_options)
         # Not sum(), whose rounding differs between Python releases.
-        self._shares = [weight / math.fsum(mix._weights) for weight in mix._weights]
-        self._given_rows = mix._epoch_rows or (
-            mix._epoch_tokens and -(-mix._epoch_tokens // self._options.seq_len)
+        self._shares = [weight / math.fsum(mix.weights) for weight in mix.weights]
+        self._given_rows = mix.epoch_rows or (
+            mix.epoch_tokens and -(-mix.epoch_tokens // self._options.seq_len)
         )
-        self._specs = [as_source(spec, storage_options) for spec in mix._sources]
-        self._storages = [Storage(s._storage_options, counters=self._counters) for s in self._specs]
+        self._specs = mix.sources
+        self._storages = [Storage(s.storage_options, counters=self._counters) for s in self._specs]
         self._sources: list[TokenSource] = []
         self._refresh()
         if len(self._sources) > 1:
@@ -210,7 +217,7 @@ class PackedDataset(PlannedDataset[PackedBatch]):
         catalogs = [source.catalog for source in self._sources]
         for number, (spec, catalog) in enumerate(zip(self._specs, catalogs, strict=True)):
             if catalog.growing:
-                snapshot = agree(digest(spec._urls), snapshots.encode(catalog))
+                snapshot = agree(digest(spec.urls), snapshots.encode(catalog))
                 agreed = snapshots.select(catalog, snapshot)
                 if not (agreed := agreed or snapshots.select(self._open(number), snapshot)):
                     raise DataError(
@@ -222,7 +229,7 @@ class PackedDataset(PlannedDataset[PackedBatch]):
         self._agreed = True
 
     def _open(self, number: int) -> Catalog:
-        return open_catalog(self._specs[number]._urls, self._storages[number], policy=self._policy)
+        return open_catalog(self._specs[number].urls, self._storages[number], policy=self._policy)
 
     def _use(self, catalogs: list[Catalog]) -> None:
         if [c.digest for c in catalogs] == [source.catalog.digest for source in self._sources]:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from tokenstream.arguments import one_of, whole_number
 from tokenstream.catalog.catalog import Catalog, open_catalog, suited_to
 from tokenstream.catalog.listing import Shard, list_source, shared_info, stored_size, unlisted_files
-from tokenstream.catalog.source import Location, Source, as_source
+from tokenstream.catalog.source import Location, Source, SourceSpec, source_spec
 from tokenstream.errors import DataError
 from tokenstream.formats.bf16.container import Profile
 from tokenstream.formats.index.manifest import content_digest, digest
@@ -84,19 +84,19 @@ def convert(
     row_length = 0 if seq_len is None else whole_number(seq_len, "seq_len", 1)
     eos_id = None if eos_id is None else whole_number(eos_id, "eos_id")
     fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
-    spec, out = as_source(source, storage_options), urls.normalize(out)
-    if spec._token_offset or spec._codebooks or (spec._eos_id, spec._bos_id) != ("auto", "auto"):
+    spec, out = source_spec(source, storage_options), urls.normalize(out)
+    if spec.token_offset or spec.codebooks or (spec.eos_id, spec.bos_id) != ("auto", "auto"):
         raise ValueError(
             "convert stores ids as they are. Give a Source's token_offset, codebooks, eos_id and "
             "bos_id when you read the result."
         )
-    if spec._storage_options != dict(storage_options or spec._storage_options):
+    if spec.storage_options != dict(storage_options or spec.storage_options):
         raise ValueError("convert uses one set of storage_options for the source and the output.")
-    storage = Storage(spec._storage_options)
-    _check_apart(spec._urls, out)
-    items = list_source(spec._urls, storage).items
+    storage = Storage(spec.storage_options)
+    _check_apart(spec.urls, out)
+    items = list_source(spec.urls, storage).items
     _check_apart([item.url for item in items], out)
-    if unlisted := unlisted_files(spec._urls, storage, items):
+    if unlisted := unlisted_files(spec.urls, storage, items):
         _log.warning(
             "Leaving out %d shards that the manifest of %s does not list. "
             "`tokenstream index` adds them.",
@@ -112,15 +112,15 @@ def convert(
         layout=layout,
         format=stored_as,
         one_frame=bool(one_frame),
-        keeps=spec._filter,
+        keeps=spec.filter,
         reader=reader,
         seq_len=row_length,
         eos_id=info.get("eos_id"),
         bos_id=info.get("bos_id"),
     )
     reading = reader and [reader.field, reader.mask_field, reader.skip_missing, reader.batch_axis]
-    options = [layout, stored_as, one_frame, row_length, info, spec._filter.identity(), reading]
-    identity = digest(["convert", [urls.redact(url) for url in spec._urls], *options])
+    options = [layout, stored_as, one_frame, row_length, info, spec.filter.identity(), reading]
+    identity = digest(["convert", [urls.redact(url) for url in spec.urls], *options])
     with job.exclusive(), job.writing(identity, overwrite=overwrite):
         results = _run(job, converter, _tasks(items, gather_tars=packs), progress)
         shards = [shard for result in results for shard in result["shards"]]
@@ -151,7 +151,7 @@ def _check_apart(sources: list[str] | tuple[str, ...], out: str) -> None:
 
 
 def _reader(
-    spec: Source, storage: Storage, items: Items, info: dict[str, Any], progress: bool
+    spec: SourceSpec, storage: Storage, items: Items, info: dict[str, Any], progress: bool
 ) -> DocumentReader:
     """Settled from the first shard that has samples, so that the others are read only once."""
     catalog = Catalog([], growing=False)
@@ -160,20 +160,20 @@ def _reader(
             catalog = Catalog([item], growing=False)
         else:
             catalog = open_catalog([item.url], storage, progress=progress)
-        if len(catalog.run_shard) and spec._field in (None, *field_summaries(catalog)):
+        if len(catalog.run_shard) and spec.field in (None, *field_summaries(catalog)):
             break
     reading = settle(spec, catalog, PackOptions(1, eos_id=None, bos_id=None))
     prepacked = reading.packing == "prepacked"
-    kept = (reading.field, spec._mask_field, "lengths" if prepacked else None)
+    kept = (reading.field, spec.mask_field, "lengths" if prepacked else None)
     fields = field_summaries(catalog)
     if others := [name for name in fields if name not in kept and not fields[name][0]["json"]]:
         _log.warning("Converting %r, and leaving out the arrays %s.", reading.field, others)
     profile = info.get("bf16_profile")
     return DocumentReader(
         field=reading.field,
-        mask_field=spec._mask_field,
-        skip_missing=spec._skip_missing,
-        batch_axis=spec._batch_axis,
+        mask_field=spec.mask_field,
+        skip_missing=spec.skip_missing,
+        batch_axis=spec.batch_axis,
         prepacked=prepacked,
         boundary_id=info.get("eos_id"),
         profile=profile and Profile.from_json(profile.encode(), "the manifest"),
