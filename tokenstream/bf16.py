@@ -15,7 +15,7 @@ from tokenstream.formats.bf16 import container, safetensors
 from tokenstream.formats.bf16.profile import HEADS, Profile, count_heads
 from tokenstream.formats.chunks import ChunkReader
 from tokenstream.runtime.progress import progress_bar
-from tokenstream.runtime.threads import map_ahead, usable_cores
+from tokenstream.runtime.threads import prefetch_map, usable_cores
 from tokenstream.storage import FileInfo, Storage, urls
 
 __all__ = ["Sizes", "Training", "compress", "decompress", "train"]
@@ -86,7 +86,7 @@ def train(
         )
     total = sum(end - start for _, start, end in pieces)
     counts = np.zeros(HEADS, np.int64)
-    fetched = map_ahead(lambda piece: storage.read_range(*piece), pieces, threads=8)
+    fetched = prefetch_map(lambda piece: storage.read_range(*piece), pieces, threads=8)
     with closing(fetched), progress_bar("Training", total, show=progress) as advance:
         for data in fetched:
             counts += count_heads(data)
@@ -119,7 +119,7 @@ def compress(
 
     with (
         closing(storage.stream(source.url)) as stream,
-        closing(map_ahead(encode, _cut(ChunkReader(stream), source), threads=threads)) as chunks,
+        closing(prefetch_map(encode, _cut(ChunkReader(stream), source), threads=threads)) as chunks,
         progress_bar("Compressing", source.size, show=progress) as advance,
         storage.create(output) as file,
     ):
@@ -161,7 +161,7 @@ def decompress(
         header = container.read_header(reader.read, profile, where)
         chunks = container.read_chunks(reader.read, header, where)
         with (
-            closing(map_ahead(decode, chunks, threads=threads)) as decoded,
+            closing(prefetch_map(decode, chunks, threads=threads)) as decoded,
             progress_bar("Decompressing", header.size, show=progress) as advance,
             storage.create(output) as file,
         ):
@@ -229,7 +229,7 @@ def _spans(storage: Storage, source: str) -> Iterator[_Span]:
         return _spans_in_file(storage, file)
 
     passed_over = []
-    with closing(map_ahead(find, files, threads=8)) as found:
+    with closing(prefetch_map(find, files, threads=8)) as found:
         for file, spans in zip(files, found, strict=True):
             if spans is None:
                 passed_over.append(urls.name(file.url))

@@ -15,7 +15,7 @@ from tokenstream.formats.index.manifest import (
     decode_manifest,
     index_name,
 )
-from tokenstream.runtime.threads import map_ahead
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import FileInfo, Storage, urls
 
 _TAR_ENDINGS = (".tar", ".tar.zst", ".tar.zstd", ".tzst", ".tar.gz", ".tgz")
@@ -106,7 +106,7 @@ def list_source(locations: Sequence[str], storage: Storage) -> Listing:
     """The shards of normalized `locations`, in the order given and then by name."""
     lister = _Lister(storage)
     expanded = [url for location in locations for url in lister.expand(location)]
-    parts = [lister.list_one(expanded[0]), *map_ahead(lister.list_one, expanded[1:], threads=8)]
+    parts = [lister.list_one(expanded[0]), *prefetch_map(lister.list_one, expanded[1:], threads=8)]
     items = [item for part in parts for item in part.items]
     return Listing(items, any(part.growing for part in parts))
 

@@ -25,7 +25,7 @@ from tokenstream.formats.samples.describe import describe
 from tokenstream.plan.shuffle import permutation
 from tokenstream.readers.base import Dataset, to_tensor, worker_slot
 from tokenstream.readers.ranks import agree, can_agree
-from tokenstream.runtime.threads import map_ahead
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
 
 T = TypeVar("T")
@@ -159,7 +159,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
                     self._policy.handle(error, (where, run.number))
             return unit, None
 
-        with closing(map_ahead(fetch, units, threads=4, ahead=4)) as fetched:
+        with closing(prefetch_map(fetch, units, threads=4, ahead=4)) as fetched:
             for unit, run in fetched:
                 if isinstance(unit.what, str):
                     yield from self._read_shard(unit.what, unit)

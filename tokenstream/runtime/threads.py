@@ -75,7 +75,7 @@ class ThreadPool:
                 future.set_exception(error)
 
 
-def map_ahead(
+def prefetch_map(
     function: Callable[[T], R], items: Iterable[T], *, threads: int, ahead: int | None = None
 ) -> Generator[R, None, None]:
     """Like `map`, on threads, with at most `ahead` results in the making or waiting."""

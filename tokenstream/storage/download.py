@@ -5,7 +5,7 @@ from collections.abc import Generator
 from contextlib import closing
 
 from tokenstream.errors import DamagedError, NotFoundError
-from tokenstream.runtime.threads import map_ahead
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Backend, FileInfo, Reply
 from tokenstream.storage.retry import Backoff, Effort, Fault
@@ -46,7 +46,7 @@ class Download:
             yield first
             del first
             spans = ((at, min(at + _RANGE, size)) for at in range(position, size, _RANGE))
-            yield from map_ahead(
+            yield from prefetch_map(
                 self._read_all, spans, threads=_RANGES_IN_FLIGHT, ahead=_RANGES_IN_FLIGHT
             )
             if before and self._stat() != before:

@@ -22,7 +22,7 @@ from tokenstream.plan import position
 from tokenstream.plan.best_fit import Packing, plan_windows
 from tokenstream.plan.windows import Runs, Seed
 from tokenstream.runtime.progress import progress_bar
-from tokenstream.runtime.threads import map_ahead
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import urls
 from tokenstream.storage.cache import derived
 from tokenstream.tokens.documents import find_documents
@@ -89,7 +89,7 @@ def _from_indexes(
     show = catalog.run_column("samples").sum() >= _WORTH_A_PROGRESS_BAR
     threads = 1 if urls.is_local(catalog.shards[0].url) else 8
     with progress_bar("Planning", len(catalog.shards), show=bool(show)) as advance:
-        for shard_runs in map_ahead(survey_shard, catalog.shards, threads=threads):
+        for shard_runs in prefetch_map(survey_shard, catalog.shards, threads=threads):
             for run in shard_runs:
                 if reading.packing == "best_fit":
                     lengths.append(run.lengths.astype(np.min_scalar_type(run.longest)))

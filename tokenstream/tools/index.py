@@ -28,7 +28,7 @@ from tokenstream.formats.index.manifest import (
     index_name,
 )
 from tokenstream.runtime.processes import FanOut
-from tokenstream.runtime.threads import map_ahead
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import FileInfo, Storage, urls
 
 
@@ -133,7 +133,7 @@ def _inherited_info(storage: Storage, base: str, files: list[FileInfo]) -> dict[
         return {name: value for name, value in manifest.info.items() if name != "base"}
     folders = sorted({urls.parent(file.url) for file in files} - {base})
     known: dict[str, Shard] = {}
-    manifests = map_ahead(partial(_readable_manifest, storage), folders, threads=8)
+    manifests = prefetch_map(partial(_readable_manifest, storage), folders, threads=8)
     for folder, inner in zip(folders, manifests, strict=True):
         known |= {shard.url: shard for shard in manifest_shards(inner, folder)} if inner else {}
     return shared_info([known.get(file.url, file) for file in files], urls.redact(base))

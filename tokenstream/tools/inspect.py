@@ -20,7 +20,7 @@ from tokenstream.errors import DataError
 from tokenstream.formats.index import builder as index
 from tokenstream.formats.index.table import RunTable
 from tokenstream.runtime.progress import progress_bar
-from tokenstream.runtime.threads import map_ahead
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
 from tokenstream.text.tokenizer import Tokenizer, load_tokenizer
 from tokenstream.tokens.copying import load_member_field
@@ -84,7 +84,7 @@ def inspect(
 
     total = _Tally()
     with progress_bar("Counting", len(catalog.shards), show=progress) as advance:
-        for tally in map_ahead(tally_shard, catalog.shards, threads=4):
+        for tally in prefetch_map(tally_shard, catalog.shards, threads=4):
             total.add(tally)
             advance(1)
     summaries = field_summaries(catalog)

@@ -20,7 +20,7 @@ from tokenstream.formats import compression
 from tokenstream.formats.index.manifest import ShardEntry, digest
 from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.progress import progress_bar
-from tokenstream.runtime.threads import map_ahead
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import FileInfo, Storage, urls
 from tokenstream.storage.cache import derived
 
@@ -56,7 +56,7 @@ class _Journal:
     """The shards that an unfinished check found whole, kept in this machine's cache."""
 
     def __init__(self, storage: Storage, items: list[Shard | FileInfo]) -> None:
-        files = list(map_ahead(storage.stat, [item.url for item in items], threads=8))
+        files = list(prefetch_map(storage.stat, [item.url for item in items], threads=8))
         indexes = [item.entry["index"] for item in items if isinstance(item, Shard)]
         self._path = derived.path(f"checks/{digest([files, indexes])}")
 

@@ -28,7 +28,7 @@ from tokenstream.formats.index.manifest import (
     index_name,
 )
 from tokenstream.runtime.processes import FanOut
-from tokenstream.runtime.threads import map_ahead
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
 from tokenstream.writers.folder import Output
 from tokenstream.writers.lease import lease
@@ -155,7 +155,7 @@ class Job:
 
     def _remove(self, names: Iterable[str]) -> None:
         doomed = [urls.join(self.url, name) for name in names]
-        list(map_ahead(self._storage.remove, doomed, threads=16))
+        list(prefetch_map(self._storage.remove, doomed, threads=16))
 
     def _remove_partial_files(self) -> None:
         """A worker that is killed leaves its hidden temporary files behind."""

@@ -14,7 +14,7 @@ from tokenstream.audio.nemo.config import Corpus, Group, paired, parse_input_cfg
 from tokenstream.catalog.listing import list_folder
 from tokenstream.errors import DataError, NotFoundError, StorageError
 from tokenstream.formats.index.manifest import MANIFEST_NAME, MARKER_NAME
-from tokenstream.runtime.threads import map_ahead
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import FileInfo, Storage, urls
 
 MISSING = -1  # The size of a tar that does not exist.
@@ -172,7 +172,7 @@ def _expand(storage: Storage, patterns: Sequence[str], kind: re.Pattern[str]) ->
 
     found: dict[str, FileInfo] = {}
     unpadded: dict[str, dict[str, FileInfo]] = {}
-    for url, info in zip(wanted, map_ahead(stat, wanted, threads=_STAT_THREADS), strict=True):
+    for url, info in zip(wanted, prefetch_map(stat, wanted, threads=_STAT_THREADS), strict=True):
         if info:
             files = [info]
         elif urls.has_glob(url):

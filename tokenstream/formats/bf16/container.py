@@ -11,7 +11,7 @@ import xxhash
 from tokenstream.errors import DamagedError, DataError, check_version
 from tokenstream.formats.bf16 import methods as codec
 from tokenstream.formats.bf16.profile import Profile
-from tokenstream.runtime.threads import map_ahead
+from tokenstream.runtime.threads import prefetch_map
 
 __all__ = ["Profile", "compress_bytes", "decompress_bytes"]
 
@@ -182,7 +182,7 @@ def decode_chunk(chunk: Chunk, out: memoryview, profile: Profile | None, where: 
 def _map(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
     if threads == 1:
         return list(map(function, items))
-    return list(map_ahead(function, items, threads=threads))
+    return list(prefetch_map(function, items, threads=threads))
 
 
 def _as_bytes(data: Buffer) -> memoryview:

@@ -22,7 +22,7 @@ from tokenstream.formats.audio import Samples, decode
 from tokenstream.readers.audio.batch import AudioBatch
 from tokenstream.readers.base import worker_slot
 from tokenstream.runtime.counters import Counters
-from tokenstream.runtime.threads import ThreadPool, map_ahead, usable_cores
+from tokenstream.runtime.threads import ThreadPool, prefetch_map, usable_cores
 from tokenstream.storage import urls
 from tokenstream.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -101,7 +101,7 @@ class AudioAssembler:
         threads = self._recipe.threads or _default_threads()
         with closing(ThreadPool(_FETCHING_THREADS, "fetch")) as fetchers:
             wanted = ([self._want(pick, fetchers) for pick in picks] for picks in planned)
-            made = map_ahead(self._make, wanted, threads=threads, ahead=threads + 2)
+            made = prefetch_map(self._make, wanted, threads=threads, ahead=threads + 2)
             with closing(made):
                 for batch, padding in made:
                     self._count(batch, padding)

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
 from tokenstream.errors import NotFoundError, StorageError
-from tokenstream.runtime.threads import map_ahead
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Backend, FileInfo, Reply
 from tokenstream.storage.http import client as web
@@ -63,7 +63,7 @@ class WebBackend(Backend):
         def describe(link: str) -> FileInfo:
             return self.stat(link, effort) or FileInfo(link, 0, "")
 
-        return list(map_ahead(describe, self._links(url, effort, deep, 0), threads=16))
+        return list(prefetch_map(describe, self._links(url, effort, deep, 0), threads=16))
 
     def hides_absence(self, url: str, effort: Effort) -> bool:
         return True  # A bucket or a CDN may be behind any address.

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tokenstream.errors import DamagedError, DataError, NotFoundError
-from tokenstream.runtime.threads import map_ahead
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Backend, FileInfo, Reply
 from tokenstream.storage.ipfs import unixfs
@@ -63,7 +63,7 @@ class IPFSBackend(Backend):
             child = urls.join(url, link.name)
             return child, self._describe(child, link, effort)
 
-        return list(map_ahead(describe, self._entries(node, effort), threads=_BLOCKS_IN_FLIGHT))
+        return list(prefetch_map(describe, self._entries(node, effort), threads=_BLOCKS_IN_FLIGHT))
 
     def _describe(self, url: str, link: Link, effort: Effort) -> FileInfo | None:
         if link.cid.codec == RAW and link.stored_size:
@@ -77,7 +77,9 @@ class IPFSBackend(Backend):
         for link in folder.links:
             if not skip or len(link.name) > skip:
                 yield link._replace(name=link.name[skip:])
-        for node in map_ahead(partial(self._node, effort=effort), inner, threads=_BLOCKS_IN_FLIGHT):
+        for node in prefetch_map(
+            partial(self._node, effort=effort), inner, threads=_BLOCKS_IN_FLIGHT
+        ):
             yield from self._entries(node, effort)
 
     def _resolve(self, url: str, effort: Effort) -> CID | None:
@@ -135,7 +137,7 @@ class IPFSBackend(Backend):
             yield unixfs.decode(cids[done], block)
             done += 1
         fetch = partial(self._node, effort=effort, keep_data=False)
-        yield from map_ahead(fetch, cids[done:], threads=_BLOCKS_IN_FLIGHT)
+        yield from prefetch_map(fetch, cids[done:], threads=_BLOCKS_IN_FLIGHT)
 
     def _node(self, cid: CID, effort: Effort, *, keep_data: bool = True) -> Node:
         node = self._nodes.get(cid)

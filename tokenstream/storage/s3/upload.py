@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any
 
 from tokenstream.errors import ExistsError, StorageError
-from tokenstream.runtime.threads import map_ahead
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage.retry import Effort, Fault
 from tokenstream.storage.s3.errors import RefusedError
 
@@ -85,7 +85,7 @@ class Upload:
 
         try:
             numbers = range(1, -(-size // length) + 1)
-            parts = {"Parts": list(map_ahead(send, numbers, threads=_PARTS_IN_FLIGHT))}
+            parts = {"Parts": list(prefetch_map(send, numbers, threads=_PARTS_IN_FLIGHT))}
             run(lambda: self._complete(upload, parts))
         except BaseException:
             with suppress(Fault, StorageError):

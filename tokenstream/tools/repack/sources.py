@@ -12,7 +12,7 @@ from tokenstream.errors import DamagedError, NotFoundError
 from tokenstream.formats import audio, compression, tar
 from tokenstream.formats.chunks import ChunkReader
 from tokenstream.formats.samples.keys import is_passed_over
-from tokenstream.runtime.threads import map_ahead
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
 
 _REQUEST_BYTES = 8 << 20
@@ -53,7 +53,9 @@ def list_audio(task: tuple[Storage, str | Sequence[str]]) -> Listing:
     storage, source = task
     if not isinstance(source, str):
         threads = 1 if all(map(urls.is_local, source)) else _LOOSE_THREADS
-        return Listing(list(map_ahead(lambda url: _loose(storage, url), source, threads=threads)))
+        return Listing(
+            list(prefetch_map(lambda url: _loose(storage, url), source, threads=threads))
+        )
     try:
         if urls.is_local(source):
             with storage.open(source) as file:
@@ -148,7 +150,7 @@ def _read(storage: Storage, pieces: Sequence[Piece]) -> Iterator[bytes | memoryv
             for url, its_pieces in groupby(alike, lambda piece: piece.url):
                 yield from _read_compressed(storage, url, list(its_pieces))
         else:
-            for parts in map_ahead(fetch, _neighbours(list(alike)), threads=_READ_THREADS):
+            for parts in prefetch_map(fetch, _neighbours(list(alike)), threads=_READ_THREADS):
                 yield from parts
 
 

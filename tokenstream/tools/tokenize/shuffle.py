@@ -15,7 +15,7 @@ import xxhash
 
 from tokenstream.formats.compression import compress_frame, decompress_stream
 from tokenstream.formats.samples.encode import narrow_tokens
-from tokenstream.runtime.threads import map_ahead
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
 from tokenstream.text.examples import Example
 from tokenstream.writers.jobs import SCRATCH, Result
@@ -66,7 +66,7 @@ def gather(storage: Storage, files: list[str], bins: tuple[int, int]) -> Iterato
         frames = storage.read_range(url, start, end)
         return list(_entries(b"".join(decompress_stream([frames], "zstd", urls.redact(url)))))
 
-    entries = sorted(entry for part in map_ahead(fetch, files, threads=8) for entry in part)
+    entries = sorted(entry for part in prefetch_map(fetch, files, threads=8) for entry in part)
     return map(_unpacked, entries)
 
 

@@ -14,7 +14,7 @@ from tokenstream.errors import DataError, ExistsError
 from tokenstream.formats.samples.encode import encode_members
 from tokenstream.formats.samples.keys import FileKeys
 from tokenstream.formats.token_files import Tokens, decode_token_file, encode_token_file
-from tokenstream.runtime.threads import map_ahead
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
 from tokenstream.writers.one_frame import OneFrameShard
 
@@ -94,7 +94,7 @@ def gather_tokens(
         raise DataError(f"{urls.redact(found[0])} is not an npz file, nor is any other input.")
     shards: dict[str, OneFrameShard] = {}
     with ExitStack() as stack:
-        contents = stack.enter_context(closing(map_ahead(storage.read, sources, threads=8)))
+        contents = stack.enter_context(closing(prefetch_map(storage.read, sources, threads=8)))
         for source, data in zip(sources, contents, strict=True):
             url = _partition(root, shard_id, data, urls.redact(source))
             if url not in shards:
