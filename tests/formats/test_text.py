@@ -1,6 +1,5 @@
 import bz2
 import gzip
-import io
 import json
 import lzma
 import random
@@ -9,7 +8,8 @@ import pytest
 import zstandard
 
 from tokenstream import DamagedError, DataError
-from tokenstream.formats.text import read_json_records, read_lines
+from tokenstream.formats.json_records import parse_json_records
+from tokenstream.formats.text import read_text, split_lines
 
 RECORDS = [{"text": "a\u2028b \u0085 café 😀"}, {"n": 12.5, "ok": True}, {"text": "x\ny" * 50}]
 LINES = "\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS)
@@ -21,9 +21,13 @@ COMPRESSORS = {
 }
 
 
+def cut_up(data, step):
+    return [data[i : i + step] for i in range(0, len(data), step)]
+
+
 def values(data, step=None):
-    source = [data[i : i + step] for i in range(0, len(data), step)] if step else io.BytesIO(data)
-    return [value for _, value in read_json_records(source, "f.json")]
+    pieces = read_text(cut_up(data, step) if step else [data], "f.json")
+    return [value for _, value in parse_json_records(pieces, "f.json")]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
@@ -41,6 +45,7 @@ def test_records_that_straddle_chunks_are_whole():
     for text in (json.dumps(records), "\n".join(map(json.dumps, records))):
         for step in (1, 7, 100):
             assert values(text.encode(), step) == records
+            assert [value for _, value in parse_json_records(cut_up(text, step), "f")] == records
 
 
 def test_joined_files_with_byte_order_marks_read_through():
@@ -54,8 +59,9 @@ def test_lines_that_are_arrays_stay_whole():
 
 def test_line_numbers_count_blank_lines():
     data = b'\r\n{"a": 1}\r\n\r\n{"a": 2}'
-    assert [line for line, _ in read_json_records([data], "f")] == [2, 4]
-    assert list(read_lines(["a\u2028b\r\n\nc".encode()], "f")) == [
+    assert [line for line, _ in parse_json_records(read_text([data], "f"), "f")] == [2, 4]
+    lines = split_lines(read_text(["a\u2028b\r\n\nc".encode()], "f"))
+    assert list(enumerate(lines, start=1)) == [
         (1, "a\u2028b"),
         (2, ""),
         (3, "c"),
@@ -105,3 +111,20 @@ def test_an_array_cut_anywhere_is_an_error():
 def test_a_bad_record_is_named_by_file_line_and_cause(bad, cause):
     with pytest.raises(DataError, match=rf"f\.json, line 3: .*{cause}"):
         values(b'{"a": 1}\n\n' + bad + b'\n{"a": 2}\n')
+
+
+@pytest.mark.parametrize("good_lines", [0, 700, 120_000])
+def test_a_wrong_byte_is_named_by_its_line_however_deep_it_lies(good_lines):
+    data = "café, too\r\n".encode() * good_lines + b"caf\xe9\nmore\n"
+    with pytest.raises(DataError, match=f"f, line {good_lines + 1}: the byte 0xe9 .* Save the"):
+        list(read_text(cut_up(data, 5000), "f"))
+
+
+@pytest.mark.parametrize("saved_as", ["cp1252", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_comes_before_the_stated_encoding(saved_as):
+    assert list(read_text(["café".encode(saved_as)], "f", encoding="cp1252")) == ["café"]
+
+
+def test_stating_utf16_without_its_byte_order_is_an_error_that_names_the_file():
+    with pytest.raises(DataError, match=r"f, line 1: .*BOM"):
+        list(read_text(["text".encode("utf-16-le")], "f", encoding="utf-16"))

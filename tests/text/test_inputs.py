@@ -106,6 +106,13 @@ def test_format_and_encoding_can_be_stated(read):
     assert read("a.txt", "ok\ncafé".encode("cp1252"), encoding="cp1252") == ["ok\ncafé"]
 
 
+def test_utf16_with_no_byte_order_mark_and_no_latin_start_asks_for_its_encoding(read):
+    text = "“Quoted,” she said."
+    with pytest.raises(ts.DataError, match=r"a\.txt .*utf-16-le.*--encoding"):
+        read("a.txt", text.encode("utf-16-le"))
+    assert read("a.txt", text.encode("utf-16-le"), encoding="utf-16-le") == [text]
+
+
 def test_a_repeated_header_is_not_a_record(read):
     assert read("joined.csv", table() * 2) == TEXTS * 2
     assert read("one_column.csv", "text\ntext\n") == ["text"]

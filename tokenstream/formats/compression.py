@@ -1,5 +1,8 @@
-"""zstd frames and gzip streams, read so that a cut is always an error."""
+"""Compressed frames and streams: told by content, and read so that a cut is always an error."""
 
+import bz2
+import lzma
+import re
 import struct
 import threading
 import zlib
@@ -14,12 +17,24 @@ from tokenstream.formats import limits, tar
 from tokenstream.formats.chunks import ChunkReader
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_SKIPPABLE_MAGIC = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
 _TABLE_MAGIC = 0x184D2A57
 _SEEK_TABLE_MAGIC = 0x184D2A5E
 _SEEKABLE_MAGIC = 0x8F92EAB1
 _LARGEST_WINDOW = 1 << 31  # what `zstd --long=31` writes
 _OUTPUT_STEP = 1 << 20
-_OTHER_ARCHIVES = {b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x04\x22\x4d\x18": "lz4", b"PK\3\4": "zip"}
+_GZIP_INPUT_STEP = 1 << 17
+
+# How a file of each kind starts, as a regular expression.
+_MAGICS = {
+    "zstd": re.escape(_ZSTD_MAGIC) + b"|" + _SKIPPABLE_MAGIC.pattern,
+    "gzip": rb"\x1f\x8b",
+    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",  # In full, since a text may start with "BZh".
+    "xz": rb"\xfd7zXZ\x00",
+    "lz4": rb"\x04\x22\x4d\x18",
+    "zip": rb"PK\x03\x04",
+}
+_LONGEST_MAGIC = 10
 
 _per_thread = threading.local()
 
@@ -39,7 +54,7 @@ def compress_frame(data: bytes, level: int) -> bytes:
     return frame
 
 
-def decompress_frame(frame: bytes | memoryview, size: int, what: str) -> bytes:
+def decompress_frame(frame: bytes | memoryview, size: int, label: str) -> bytes:
     """The `size` bytes in the one frame at the start of `frame`."""
     if not hasattr(_per_thread, "decompressor"):
         _per_thread.decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW)
@@ -50,7 +65,7 @@ def decompress_frame(frame: bytes | memoryview, size: int, what: str) -> bytes:
         if len(data) != size:
             raise zstandard.ZstdError("its size is wrong")
     except zstandard.ZstdError as error:
-        raise _damaged(what, f"does not decompress ({error})") from None
+        raise _damaged(label, f"does not decompress ({error})") from None
     return data
 
 
@@ -65,51 +80,66 @@ def seek_table(frames: Sequence[tuple[int, int]]) -> bytes:
     return struct.pack("<II", _SEEK_TABLE_MAGIC, len(entries) + len(footer)) + entries + footer
 
 
-def sniff(chunks: Iterable[bytes], where: str) -> tuple[str, Iterator[bytes]]:
-    """Tell "tar", "zstd", "gzip", "npy" or "npz" by content. Also returns the whole stream."""
-    rest, first = iter(chunks), b""
-    while len(first) < tar.RECORD and (chunk := next(rest, None)) is not None:
-        first += chunk
-    whole = chain([first], rest)
-    if tar.is_header(first[: tar.RECORD]):
+def compression_of(head: bytes) -> str | None:
+    """The kind of compression of a file that starts with `head`, such as "gzip"."""
+    return next((kind for kind, magic in _MAGICS.items() if re.match(magic, head)), None)
+
+
+def peek(chunks: Iterable[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
+    """The first `size` bytes, and all the chunks from the start, none of them empty."""
+    rest, head = filter(None, chunks), b""
+    while len(head) < size and (chunk := next(rest, None)):
+        head += chunk
+    return head[:size], chain(iter([head] if head else []), rest)
+
+
+def sniff(chunks: Iterable[bytes], label: str) -> tuple[str, Iterator[bytes]]:
+    """A shard's kind, "tar", "zstd", "gzip", "npy" or "npz", and its whole stream."""
+    head, whole = peek(chunks, tar.RECORD)
+    if tar.is_header(head):
         return "tar", whole
-    if first.startswith(_ZSTD_MAGIC) or _is_skippable(first[:4]):
-        return "zstd", whole
-    if first.startswith(b"\x1f\x8b"):
-        return "gzip", whole
-    if first.startswith(b"\x93NUMPY"):
+    if head.startswith(b"\x93NUMPY"):
         return "npy", whole
-    if first.startswith(b"PK\3\4") and b".npy" in first[: tar.RECORD]:
+    kind = compression_of(head) or "tar"
+    if kind == "zip" and b".npy" in head:
         return "npz", whole
-    for magic, name in _OTHER_ARCHIVES.items():
-        if first.startswith(magic):
-            raise DataError(f"{where} is a {name} file. Repack it as .tar, .tar.zst or .tar.gz.")
-    return "tar", whole
+    if kind not in ("tar", "zstd", "gzip"):
+        raise DataError(f"{label} is a {kind} file. Repack it as .tar, .tar.zst or .tar.gz.")
+    return kind, whole
+
+
+def decompressed(chunks: Iterable[bytes], label: str) -> Iterator[bytes]:
+    """The plain bytes of a file that may be gzip, zstd, bzip2 or xz, in one member or many."""
+    head, whole = peek(chunks, _LONGEST_MAGIC)
+    kind = compression_of(head)
+    return decompress_stream(whole, kind, label) if kind else whole
 
 
 def decompress_stream(
     chunks: Iterable[bytes],
     kind: str,
-    where: str,
+    label: str,
     on_frame: Callable[[Frame], None] | None = None,
 ) -> Iterator[bytes]:
-    """The plain bytes of a stream of the `kind` that `sniff` told, in bounded chunks.
+    """The plain bytes of a zstd, gzip, bzip2 or xz stream, in bounded chunks.
 
-    `on_frame` is told of each zstd frame, before its last chunk.
+    Any other `kind` passes through. `on_frame` is told of each zstd frame, before its last chunk.
     """
     try:
         if kind == "zstd":
-            yield from _zstd_chunks(ChunkReader(chunks), where, on_frame)
+            yield from _zstd_chunks(ChunkReader(chunks), label, on_frame)
         elif kind == "gzip":
-            yield from _gzip_chunks(iter(chunks), where)
+            yield from _gzip_chunks(iter(chunks), label)
+        elif kind in ("bzip2", "xz"):
+            yield from _bzip2_or_xz_chunks(chunks, kind, label)
         else:
             yield from chunks
     except (zstandard.ZstdError, zlib.error) as error:
-        raise _damaged(where, f"does not decompress ({error})") from None
+        raise _damaged(label, f"does not decompress ({error})") from None
 
 
 def _zstd_chunks(
-    stream: ChunkReader, where: str, on_frame: Callable[[Frame], None] | None
+    stream: ChunkReader, label: str, on_frame: Callable[[Frame], None] | None
 ) -> Iterator[bytes]:
     # Walking the frame's blocks bounds each step's output: a block holds at most 128 KiB.
     decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW)
@@ -118,28 +148,34 @@ def _zstd_chunks(
     def read(size: int) -> bytes:
         data = stream.read(size)
         if len(data) < size:
-            raise _damaged(where, f"is cut short inside a zstd frame, at byte {stream.position:,}")
+            raise _damaged(label, f"is cut short inside a zstd frame, at byte {stream.position:,}")
         return data
 
     while magic := stream.read(4):
-        if _is_skippable(magic):
+        if _SKIPPABLE_MAGIC.match(magic):
             size = int.from_bytes(read(4), "little")
-            limits.INDEX.check(size, f"{where}: the skippable frame at byte {stream.position:,}")
+            limits.INDEX.check(size, f"{label}: the skippable frame at byte {stream.position:,}")
             read(size)
             continue
         if magic != _ZSTD_MAGIC:
-            raise _damaged(where, f"has no zstd frame at byte {stream.position - len(magic):,}")
-        start, plain_start, head = stream.position - 4, plain, magic + read(1)
+            raise _damaged(label, f"has no zstd frame at byte {stream.position - len(magic):,}")
+        start, plain_start = stream.position - len(magic), plain
+        head = magic + read(1)
+        has_checksum = head[4] & 0b100
         parts = [head + read(zstandard.frame_header_size(head) - len(head))]
-        frame, last = decompressor.decompressobj(write_size=_OUTPUT_STEP), False
+        frame = decompressor.decompressobj(write_size=_OUTPUT_STEP)
+        last = False
         while not last:
-            block = int.from_bytes(block_header := read(3), "little")
-            last, repeated_byte = bool(block & 1), block >> 1 & 3 == 1
-            parts += block_header, read(1 if repeated_byte else block >> 3)
-            if last and head[4] & 4:
-                parts.append(read(4))  # the frame's checksum
+            block_header = read(3)
+            bits = int.from_bytes(block_header, "little")  # From the lowest: last, type (2), size.
+            last = bool(bits & 1)
+            repeats_one_byte = (bits >> 1) & 0b11 == 1
+            parts += block_header, read(1 if repeats_one_byte else bits >> 3)
+            if last and has_checksum:
+                parts.append(read(4))
             if last or len(parts) > 16:
-                data, parts = frame.decompress(b"".join(parts)), []
+                data = frame.decompress(b"".join(parts))
+                parts = []
                 plain += len(data)
                 if last and not frame.eof:
                     raise zstandard.ZstdError("a frame does not end")
@@ -148,11 +184,11 @@ def _zstd_chunks(
                 yield data
 
 
-def _gzip_chunks(chunks: Iterator[bytes], where: str) -> Iterator[bytes]:
+def _gzip_chunks(chunks: Iterator[bytes], label: str) -> Iterator[bytes]:
     member = zlib.decompressobj(wbits=31)
     for chunk in chunks:
-        for start in range(0, len(chunk), 1 << 17):
-            data = chunk[start : start + (1 << 17)]
+        for start in range(0, len(chunk), _GZIP_INPUT_STEP):
+            data = chunk[start : start + _GZIP_INPUT_STEP]
             while data:
                 if member.eof:
                     if not (data := data.lstrip(b"\0")):
@@ -161,12 +197,26 @@ def _gzip_chunks(chunks: Iterator[bytes], where: str) -> Iterator[bytes]:
                 yield member.decompress(data, _OUTPUT_STEP)
                 data = member.unused_data if member.eof else member.unconsumed_tail
     if not member.eof:
-        raise _damaged(where, "is cut short inside its gzip stream")
+        raise _damaged(label, "is cut short inside its gzip stream")
 
 
-def _is_skippable(magic: bytes) -> bool:
-    return len(magic) == 4 and int.from_bytes(magic, "little") >> 4 == _TABLE_MAGIC >> 4
+def _bzip2_or_xz_chunks(chunks: Iterable[bytes], kind: str, label: str) -> Iterator[bytes]:
+    # bz2.open and lzma.open would take a damaged later member for the end of the file.
+    member: bz2.BZ2Decompressor | lzma.LZMADecompressor | None = None
+    try:
+        for data in chunks:
+            while data or (member and not member.needs_input):
+                if member is None:
+                    member = bz2.BZ2Decompressor() if kind == "bzip2" else lzma.LZMADecompressor()
+                yield member.decompress(data, _OUTPUT_STEP)
+                data = member.unused_data  # Empty until the member ends.
+                if member.eof:
+                    member = None
+    except (lzma.LZMAError, OSError) as error:
+        raise DamagedError(f"{label} holds damaged {kind} data ({error}). Copy it again.") from None
+    if member:
+        raise DamagedError(f"{label} ends in the middle of its {kind} data. Copy it again.")
 
 
-def _damaged(what: str, cause: str) -> DamagedError:
-    return DamagedError(f"{what} {cause}. Restore the file from a copy, or write it again.")
+def _damaged(label: str, cause: str) -> DamagedError:
+    return DamagedError(f"{label} {cause}. Restore the file from a copy, or write it again.")

@@ -10,7 +10,8 @@ from itertools import chain, groupby
 from typing import Any
 
 from tokenstream.errors import DataError
-from tokenstream.formats import text
+from tokenstream.formats import compression, text
+from tokenstream.formats.json_records import parse_json_records
 from tokenstream.storage import FileInfo, Storage, urls
 from tokenstream.text import tables
 from tokenstream.text.records import check_columns
@@ -18,6 +19,7 @@ from tokenstream.text.records import check_columns
 _INPUT_FORMATS = ("text", "json", "csv", "parquet")
 _SPLITS = ("file", "paragraph", "line")
 _MAX_DOCUMENT_CHARACTERS = 100_000_000
+_HEAD_BYTES = 1024
 _NOT_UTF8 = "Save the file as UTF-8, or name its encoding, as in encoding='cp1252' (--encoding)."
 _NOT_TEXT = re.compile("[\0-\x08\x0e-\x1a\ufffd]")
 _COMPRESSED = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
@@ -77,27 +79,27 @@ class FileRecords:
         self.bytes_read = 0.0
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        options, name = self._options, self.name
-        extension = _COMPRESSED.sub("", urls.name(self._file.url).lower()).rpartition(".")[2]
-        kind = options.input_format or _BY_EXTENSION.get(extension)
-        stored_head, stored = text.peek(self._chunks())
-        head, chunks = text.peek(text.decompressed(stored, name))
+        options, label = self._options, self.name
+        kind = options.input_format or _format_by_name(urls.name(self._file.url))
+        stored_head, stored = compression.peek(self._chunks(), _HEAD_BYTES)
+        head, chunks = compression.peek(compression.decompressed(stored, label), _HEAD_BYTES)
         if kind == "parquet" or head.startswith(b"PAR1\x15"):
-            yield from self._parquet(chunks if text.compression_of(stored_head) else None)
+            yield from self._parquet(chunks if compression.compression_of(stored_head) else None)
             return
         if _is_binary(head, options.encoding):
             raise DataError(
-                f"{name} is not text, JSON, CSV or Parquet. Unpack or export it as one of those, "
-                "or leave it out with a pattern such as 'folder/**/*.txt'."
+                f"{label} is not text, JSON, CSV or Parquet. Unpack or export it as one of those, "
+                "or leave it out with a pattern such as 'folder/**/*.txt'. If it is text, name "
+                "its encoding, as in encoding='utf-16-le' (--encoding)."
             )
-        pieces = text.read_text(chunks, name, encoding=options.encoding, remedy=_NOT_UTF8)
+        pieces = text.read_text(chunks, label, encoding=options.encoding, remedy=_NOT_UTF8)
         first = next(pieces, "")
         pieces = chain([first], pieces)
         numbered: Iterable[tuple[int, Any]]
         if kind == "json" or (kind is None and _is_json_lines(first)):
-            numbered = text.parse_json_records(pieces, name)
+            numbered = parse_json_records(pieces, label)
         elif kind == "csv":
-            numbered = tables.read_csv(text.split_lines(pieces), name, options.columns)
+            numbered = tables.read_csv(text.split_lines(pieces), label, options.columns)
         else:
             numbered = self._documents(pieces)
         for line, record in numbered:
@@ -129,7 +131,8 @@ class FileRecords:
             for blank, group in groupby(lines, key=lambda line: not line[1].strip()):
                 if not blank:
                     number, first = next(group)
-                    yield number, self._joined(chain([first], (f"\n{s}" for _, s in group)), number)
+                    others = ("\n" + line for _, line in group)
+                    yield number, self._joined(chain([first], others), number)
         else:
             yield 1, self._joined(pieces, 1)
 
@@ -154,6 +157,11 @@ class FileRecords:
                     "with separator= (--separator)."
                 )
         return "".join(kept)
+
+
+def _format_by_name(file_name: str) -> str | None:
+    extension = _COMPRESSED.sub("", file_name.lower()).rpartition(".")[2]
+    return _BY_EXTENSION.get(extension)
 
 
 def _is_binary(head: bytes, encoding: str | None) -> bool:

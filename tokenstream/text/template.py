@@ -18,6 +18,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tokenstream.formats.text import read_text
 from tokenstream.text.records import BadRecord, Message
 from tokenstream.text.tokenizer import Tokenizer
 
@@ -91,7 +92,7 @@ def choose_template(
             raise ValueError(
                 f"chat_template must be 'plain', 'none', Jinja text or a file of it, not {text!r}"
             )
-        text = Path(text).expanduser().read_text("utf-8-sig")
+        text = "".join(read_text([Path(text).expanduser().read_bytes()], text))
     return ChatTemplate(text, tokenizer)
 
 

@@ -6,12 +6,13 @@ import difflib
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tokenstream.errors import DataError
-from tokenstream.formats.text import ByteSource, read_json_records
+from tokenstream.formats.json_records import parse_json_records
+from tokenstream.formats.text import read_text
 
 COMBINED_MANIFEST = "tarred_audio_manifest.json"
 SHARDED_MANIFESTS = "sharded_manifests"
@@ -40,12 +41,12 @@ class Line:
         return bool(self.fields.get("_skipme"))
 
 
-def read_manifest(source: ByteSource, name: str) -> Iterator[Line]:
-    for number, fields in read_json_records(source, name):
+def read_manifest(chunks: Iterable[bytes], label: str) -> Iterator[Line]:
+    for number, fields in parse_json_records(read_text(chunks, label), label):
         try:
             yield _line(number, fields)
         except ValueError as error:
-            raise DataError(f"{name}, line {number}: {error}") from None
+            raise DataError(f"{label}, line {number}: {error}") from None
 
 
 def _line(number: int, fields: object) -> Line:
