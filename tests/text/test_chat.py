@@ -14,7 +14,7 @@ from tests.support.text import (
     sentencepiece_like,
     texts,
 )
-from tokenstream.text import tokenizer as tokenizers
+from tokenstream.text.tokenizer import load_tokenizer
 
 TOOL = {"name": "add", "description": "Adds <two> numbers", "parameters": {"type": "object"}}
 CALL = '{"name": "add", "arguments": {"a": 1}}'
@@ -243,11 +243,11 @@ def test_documents_are_stored_whole_and_bare_with_their_special_ids_named(tmp_pa
 
 @pytest.mark.parametrize("load", [sentencepiece_like, pretrained])
 def test_a_long_text_encoded_in_pieces_gets_the_same_ids(load, monkeypatch):
-    monkeypatch.setattr(tokenizers, "_PIECE_CHARACTERS", 50)
+    monkeypatch.setattr("tokenstream.text.tokenizer._PIECE_CHARACTERS", 50)
     words = ["one", "two", " ", " ", "  ", "\n", "\n\n", "four's", "123", ".", "</s>"]
     text = "".join(np.random.default_rng(0).choice(words, 5000))
     expected = [load().encode(t, add_special_tokens=False) for t in ("one", text, "two")]
-    encoded = tokenizers.load_tokenizer(load()).encode(["one", text, "two"])
+    encoded = load_tokenizer(load()).encode(["one", text, "two"])
     assert [ids.tolist() for ids in encoded] == expected
 
 

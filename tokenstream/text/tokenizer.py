@@ -1,4 +1,8 @@
-"""Tokenizers behind one small interface: `bytes`, and any from Hugging Face."""
+"""What users pass as a tokenizer, behind one small interface.
+
+Anything that turns text into ids can be an `Encoder`. Writing or decoding a data set takes a
+`Tokenizer`, which also knows its vocabulary: `bytes`, or any from transformers.
+"""
 
 import json
 import os
@@ -27,7 +31,13 @@ _CONTEXT_CHARACTERS = 200
 _WORD_END = re.compile(r"(?<=\w)[\s。]")
 
 
-class Tokenizer(ABC):
+class Encoder(ABC):
+    @abstractmethod
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        """The ids of each text, with no special tokens added."""
+
+
+class Tokenizer(Encoder):
     """Picklable and cheap to send to a worker."""
 
     name: str
@@ -39,27 +49,53 @@ class Tokenizer(ABC):
     chat_template: str | Mapping[str, str] | None = None
 
     @abstractmethod
-    def encode(self, texts: Sequence[str]) -> list[Ids]:
-        """The ids of each text, with no special tokens added."""
-
-    @abstractmethod
     def decode(self, ids: Iterable[int]) -> str: ...
 
     def encode_marked(self, texts: Sequence[tuple[str, Sequence[Span]]]) -> list[tuple[Ids, Mask]]:
         """The ids of each text, and which of them overlap one of its spans."""
         results = []
         for text, spans in texts:
-            ids, *prefixes = self.encode([text, *(text[:at] for span in spans for at in span)])
+            edges = [at for span in spans for at in span]
+            ids, *prefixes = self.encode([text, *(text[:at] for at in edges)])
             mask = np.zeros(len(ids), bool)
             for before, through in zip(prefixes[::2], prefixes[1::2], strict=True):
-                shared = np.cumprod(before[: len(ids)] == ids[: len(before)]).sum()
-                mask[shared : len(through)] = True
+                mask[_shared_length(before, ids) : len(through)] = True
             results.append((ids, mask))
         return results
 
 
+def _shared_length(first: Ids, second: Ids) -> int:
+    """How many ids at their start are the same."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def load_encoder(tokenizer: Any) -> Encoder:
+    """From what `load_tokenizer` takes, another library's tokenizer, or a function of a text."""
+    if hasattr(tokenizer, "text_to_ids"):  # NeMo
+        return _MethodEncoder(tokenizer, "text_to_ids")
+    if _can_be_tokenizer(tokenizer):
+        return load_tokenizer(tokenizer)
+    if hasattr(tokenizer, "encode_batch") and hasattr(tokenizer, "token_to_id"):
+        return _TokenizersEncoder(tokenizer)
+    if hasattr(tokenizer, "encode"):  # SentencePiece, tiktoken
+        return _MethodEncoder(tokenizer, "encode")
+    if callable(tokenizer):
+        return _MethodEncoder(tokenizer, "__call__")
+    raise TypeError(
+        "tokenizer must be 'bytes', a Hugging Face name, a tokenizer, or a function from a "
+        f"text to its ids, not {type(tokenizer).__name__}"
+    )
+
+
 def load_tokenizer(tokenizer: Any) -> Tokenizer:
     """From "bytes", a Hugging Face name, folder or tokenizer.json, or a loaded tokenizer."""
+    if not _can_be_tokenizer(tokenizer):
+        raise TypeError(
+            "tokenizer must be 'bytes', a Hugging Face name or folder, or a transformers "
+            f"tokenizer, not {type(tokenizer).__name__}"
+        )
     if isinstance(tokenizer, Tokenizer):
         return tokenizer
     if isinstance(tokenizer, str | os.PathLike):
@@ -67,15 +103,16 @@ def load_tokenizer(tokenizer: Any) -> Tokenizer:
         if name == "bytes":
             return ByteTokenizer()
         tokenizer = _from_pretrained(os.path.expanduser(name))
-    elif hasattr(tokenizer, "special_tokens_map"):
-        name = tokenizer.name_or_path or type(tokenizer).__name__
     else:
-        raise TypeError(
-            "tokenizer must be 'bytes', a Hugging Face name or folder, or a transformers "
-            f"tokenizer, not {type(tokenizer).__name__}"
-        )
-    fast = getattr(tokenizer, "is_fast", False)
-    return (_RustTokenizer if fast else _PythonTokenizer)(tokenizer, name)
+        name = tokenizer.name_or_path or type(tokenizer).__name__
+    if getattr(tokenizer, "is_fast", False):
+        return _RustTokenizer(tokenizer, name)
+    return _PythonTokenizer(tokenizer, name)
+
+
+def _can_be_tokenizer(value: Any) -> bool:
+    from_transformers = hasattr(value, "special_tokens_map")
+    return from_transformers or isinstance(value, str | os.PathLike | Tokenizer)
 
 
 def _from_pretrained(name: str) -> Any:
@@ -95,6 +132,28 @@ def _from_pretrained(name: str) -> Any:
     return tokenizer
 
 
+class _MethodEncoder(Encoder):
+    """An object with a method from one text to its ids."""
+
+    def __init__(self, tokenizer: Any, method: str) -> None:
+        self._tokenizer, self._method = tokenizer, method
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        encode = getattr(self._tokenizer, self._method)
+        return [np.asarray(encode(text), np.int64) for text in texts]
+
+
+class _TokenizersEncoder(Encoder):
+    """A `tokenizers.Tokenizer`, which names no end token."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        encodings = (self._tokenizer.encode(text, add_special_tokens=False) for text in texts)
+        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+
+
 class ByteTokenizer(Tokenizer):
     """UTF-8 bytes as ids 0 to 255, and 256 for the end of a document or turn."""
 
@@ -103,7 +162,8 @@ class ByteTokenizer(Tokenizer):
     def __init__(self) -> None:
         self.name = self.digest = "bytes"
         self.eos_id = 256
-        self.named_tokens, self.added_tokens = {"eos_token": self._END}, [self._END]
+        self.named_tokens = {"eos_token": self._END}
+        self.added_tokens = [self._END]
         self.chat_template = "plain"
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
@@ -117,7 +177,8 @@ class ByteTokenizer(Tokenizer):
             parts = [text[a:b].encode().replace(self._END.encode(), b"\xff") for a, b in cuts]
             ids = np.frombuffer(b"".join(parts), np.uint8).astype(np.uint16)
             ids[ids == 0xFF] = 256
-            mask = np.repeat(np.arange(len(parts)) % 2 == 1, [len(part) for part in parts])
+            is_span = np.arange(len(parts)) % 2 == 1
+            mask = np.repeat(is_span, [len(part) for part in parts])
             results.append((ids, mask))
         return results
 
@@ -169,7 +230,8 @@ class _RustTokenizer(_HuggingFaceTokenizer):
         definition = json.loads(tokenizer.backend_tokenizer.to_str())
         definition.update(truncation=None, padding=None, post_processor=None)
         text = json.dumps(definition).encode()
-        self._definition, self.digest = zstandard.compress(text), self._digest_with(text)
+        self._definition = zstandard.compress(text)
+        self.digest = self._digest_with(text)
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         short = iter(self._encode([text for text in texts if len(text) <= _PIECE_CHARACTERS]))
@@ -200,10 +262,13 @@ class _RustTokenizer(_HuggingFaceTokenizer):
         cuts = [0]
         while word_end := _WORD_END.search(text, cuts[-1] + _PIECE_CHARACTERS):
             cuts.append(word_end.start())
-        spans = [(max(0, a - _CONTEXT_CHARACTERS), a, b) for a, b in pairwise([*cuts, len(text)])]
+        bounds = [
+            (max(0, start - _CONTEXT_CHARACTERS), start, end)
+            for start, end in pairwise([*cuts, len(text)])
+        ]
         parts = []
-        for first in range(0, len(spans), _PIECES_AT_ONCE):
-            group = spans[first : first + _PIECES_AT_ONCE]
+        for first in range(0, len(bounds), _PIECES_AT_ONCE):
+            group = bounds[first : first + _PIECES_AT_ONCE]
             contexts = self._encode([text[lead:start] for lead, start, _ in group])
             pieces = self._encode([text[lead:end] for lead, _, end in group])
             for context, piece in zip(contexts, pieces, strict=True):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,9 +23,9 @@ from tokenstream.readers.base import worker_slot
 from tokenstream.runtime.counters import Counters
 from tokenstream.runtime.threads import ThreadPool, prefetch_map, usable_cores
 from tokenstream.storage import urls
-from tokenstream.text.tokenizer import Tokenizer, load_tokenizer
+from tokenstream.text.tokenizer import Encoder, load_encoder
 
-Encode = Callable[[str], Any]
+encoder = load_encoder
 Transform = Callable[[Samples, int], Any]
 
 _MOST_DECODING_THREADS = 8
@@ -43,7 +42,7 @@ class Pick(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     sample_rate: int
-    encode: Encode | None
+    encode: Encoder | None
     transform: Transform | None
     pad_id: int
     threads: int | None
@@ -53,38 +52,6 @@ class _Wanted(NamedTuple):
     pick: Pick
     clip: Clip
     fetched: Future[bytes | None] | None
-
-
-def encoder(tokenizer: Any) -> Encode:
-    """A picklable function from a text to its ids, with no special tokens."""
-    if hasattr(tokenizer, "text_to_ids"):  # NeMo
-        return partial(_call, tokenizer, "text_to_ids")
-    if isinstance(tokenizer, str | os.PathLike | Tokenizer) or hasattr(
-        tokenizer, "special_tokens_map"
-    ):
-        return partial(_encode_one, load_tokenizer(tokenizer))
-    if hasattr(tokenizer, "encode_batch") and hasattr(tokenizer, "token_to_id"):
-        return partial(_encode_with_tokenizers, tokenizer)
-    if hasattr(tokenizer, "encode"):  # SentencePiece, tiktoken
-        return partial(_call, tokenizer, "encode")
-    if not callable(tokenizer):
-        raise TypeError(
-            "tokenizer must be 'bytes', a Hugging Face name, a tokenizer, or a function from a "
-            f"text to its ids, not {type(tokenizer).__name__}"
-        )
-    return partial(_call, tokenizer, "__call__")
-
-
-def _call(tokenizer: Any, method: str, text: str) -> Any:
-    return getattr(tokenizer, method)(text)
-
-
-def _encode_one(tokenizer: Tokenizer, text: str) -> Any:
-    return tokenizer.encode([text])[0]
-
-
-def _encode_with_tokenizers(tokenizer: Any, text: str) -> Any:
-    return tokenizer.encode(text, add_special_tokens=False).ids
 
 
 class AudioAssembler:
@@ -108,18 +75,20 @@ class AudioAssembler:
                     yield self._with_tokens(batch)
 
     def _want(self, pick: Pick, fetchers: ThreadPool) -> _Wanted:
-        clip, reader = self._sources[pick.source].table.clip(pick.clip), self._readers[pick.source]
+        clip = self._sources[pick.source].table.clip(pick.clip)
+        reader = self._readers[pick.source]
         remote = not urls.is_local(reader.url(clip))
         return _Wanted(pick, clip, fetchers.submit(reader.fetch, clip) if remote else None)
 
     def _make(self, wanted: list[_Wanted]) -> tuple[AudioBatch, int]:
         """A batch, and how many of its samples are padding."""
         audio, loaded = self._load_into_rows(wanted)
-        found = [(one.clip, s) for one, s in zip(wanted, loaded, strict=True) if s is not None]
-        # Filler is a second of silence, since models divide by lengths.
-        sounds = [sound for _, sound in found] or [np.zeros(self._recipe.sample_rate, np.float32)]
+        clips = [one.clip for one, sound in zip(wanted, loaded, strict=True) if sound is not None]
+        sounds = [sound for sound in loaded if sound is not None]
+        if not sounds:  # Filler is a second of silence, since models divide by lengths.
+            sounds = [np.zeros(self._recipe.sample_rate, np.float32)]
         lengths = [len(sound) for sound in sounds]
-        if len(found) < len(wanted) or audio.shape != (len(sounds), max(lengths)):
+        if len(clips) < len(wanted) or audio.shape != (len(sounds), max(lengths)):
             audio = np.empty((len(sounds), max(lengths)), np.float32)
         for row, sound in zip(audio, sounds, strict=True):
             row[: len(sound)] = sound  # This costs nothing when it is there already.
@@ -127,10 +96,10 @@ class AudioAssembler:
         batch = AudioBatch(
             audio=torch.from_numpy(audio),
             audio_lengths=torch.from_numpy(np.array(lengths, np.int64)),
-            weights=torch.from_numpy(np.full(len(lengths), bool(found), np.float32)),
-            text=[clip.text or "" for clip, _ in found] or [""],
-            sample_keys=[clip.key for clip, _ in found] or [""],
-            meta=[clip.meta for clip, _ in found] or [{}],
+            weights=torch.from_numpy(np.full(len(lengths), bool(clips), np.float32)),
+            text=[clip.text or "" for clip in clips] or [""],
+            sample_keys=[clip.key for clip in clips] or [""],
+            meta=[clip.meta for clip in clips] or [{}],
         )
         return batch, audio.size - sum(lengths)
 
@@ -144,10 +113,11 @@ class AudioAssembler:
         }
         width = max((len(sound) for sound in first.values() if sound is not None), default=0)
         audio = np.empty((len(wanted), width), np.float32)
-        return audio, [
+        loaded = [
             first[row] if row in first else self._load(one, audio[row])
             for row, one in enumerate(wanted)
         ]
+        return audio, loaded
 
     def _load(self, wanted: _Wanted, room: Samples | None) -> Samples | None:
         pick, clip, fetched = wanted
@@ -159,7 +129,7 @@ class AudioAssembler:
                 with reader.open(clip) as file:
                     samples = decode(file, rate, clip.offset, clip.duration, room)
         except (DataError, NotFoundError) as error:
-            self._policy.handle(self._explained(error, clip, reader), pick[:2])
+            self._policy.handle(self._explained(error, clip, reader), (pick.source, pick.clip))
             return None
         if self._recipe.transform is None:
             return samples
@@ -173,36 +143,40 @@ class AudioAssembler:
         return changed.astype(np.float32, copy=False)
 
     def _explained(self, error: Exception, clip: Clip, reader: ClipReader) -> Exception:
-        where = urls.redact(reader.url(clip))
-        message = f"The clip {clip.key!r} in {where}: {str(error).rstrip('.')}."
+        label = urls.redact(reader.url(clip))
+        message = f"The clip {clip.key!r} in {label}: {str(error).rstrip('.')}."
         if isinstance(clip.audio, str) and isinstance(error, NotFoundError):
-            message = f"{where} does not exist. If the manifest's audio is tarred, give its tars."
+            message = f"{label} does not exist. If the manifest's audio is tarred, give its tars."
         if not self._policy.skips:
             message += " To pass over such clips, use on_error='skip'."
         return type(error)(message)
 
     def _with_tokens(self, batch: AudioBatch) -> AudioBatch:
         """Not on the decoding threads, since few tokenizers promise to be thread-safe."""
-        if (encode := self._recipe.encode) is not None:
-            real = batch.weights.tolist()
-            ids = [
-                encode(text) if kept else () for text, kept in zip(batch.text, real, strict=True)
-            ]
-            lengths = np.array([len(row) for row in ids], np.int64)
-            tokens = np.full((len(ids), max(1, lengths.max())), self._recipe.pad_id, np.int64)
-            for row, its_ids in zip(tokens, ids, strict=True):
-                row[: len(its_ids)] = its_ids
-            batch.tokens, batch.token_lengths = torch.from_numpy(tokens), torch.from_numpy(lengths)
+        encoder = self._recipe.encode
+        if encoder is None:
+            return batch
+        ids = [np.empty(0, np.int64)] if _is_filler(batch) else encoder.encode(batch.text)
+        lengths = np.array([len(row) for row in ids], np.int64)
+        tokens = np.full((len(ids), max(1, lengths.max())), self._recipe.pad_id, np.int64)
+        for row, its_ids in zip(tokens, ids, strict=True):
+            row[: len(its_ids)] = its_ids
+        batch.tokens = torch.from_numpy(tokens)
+        batch.token_lengths = torch.from_numpy(lengths)
         return batch
 
     def _count(self, batch: AudioBatch, padding: int) -> None:
-        if not batch.weights[0]:
+        if _is_filler(batch):
             self._counters.add("filler_batches")
             return
         rate = self._recipe.sample_rate
         self._counters.add("clips", len(batch.text))
         self._counters.add("audio_seconds", (batch.audio.numel() - padding) / rate)
         self._counters.add("padding_seconds", padding / rate)
+
+
+def _is_filler(batch: AudioBatch) -> bool:
+    return not batch.weights[0]
 
 
 def _default_threads() -> int:
