@@ -87,17 +87,19 @@ def write(
         progress=not quiet,
         storage_options=options.storage_options(storage_option),
     )
-    where = printable(urls.redact(summary.url))
-    print(f"{where} is up to date." if summary.up_to_date else f"Wrote {where}.")
-    rows = {
-        "samples": f"{summary.samples:,}",
-        "tokens": f"{summary.tokens:,}",
-        "with a loss": summary.target_tokens < summary.tokens and f"{summary.target_tokens:,}",
-        "longest": f"{summary.longest:,} tokens",
-        "shards": f"{summary.shards:,} ({format_size(summary.size)})",
-        "left out, empty": summary.empty_records and f"{summary.empty_records:,}",
-        "left out, bad": summary.bad_records and f"{summary.bad_records:,}",
-    }
-    for label, value in rows.items():
-        if value:
-            print(f"  {label:<16}{value}")
+    label = printable(urls.redact(summary.url))
+    print(f"{label} is up to date." if summary.up_to_date else f"Wrote {label}.")
+    _print_row("samples", f"{summary.samples:,}")
+    _print_row("tokens", f"{summary.tokens:,}")
+    if summary.target_tokens < summary.tokens:
+        _print_row("with a loss", f"{summary.target_tokens:,}")
+    _print_row("longest", f"{summary.longest:,} tokens")
+    _print_row("shards", f"{summary.shards:,} ({format_size(summary.size)})")
+    if summary.empty_records:
+        _print_row("left out, empty", f"{summary.empty_records:,}")
+    if summary.bad_records:
+        _print_row("left out, bad", f"{summary.bad_records:,}")
+
+
+def _print_row(heading: str, value: str) -> None:
+    print(f"  {heading:<16}{value}")

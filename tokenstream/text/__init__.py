@@ -1,1 +1,1 @@
-"""The parts of `tokenize`: files to records, records to examples, examples to shards."""
+"""From files to records, and from records to token ids."""

@@ -13,7 +13,8 @@ from os.path import commonprefix
 from typing import Any
 
 from tokenstream.errors import DataError
-from tokenstream.text.records import BadRecord, Conversation, Message, whole_characters
+from tokenstream.text.parsing import Conversation, Message, whole_characters
+from tokenstream.text.records import BadRecord
 from tokenstream.text.template import GENERATION_MARK, ChatTemplate
 from tokenstream.text.tokenizer import Span, Tokenizer
 
@@ -23,6 +24,7 @@ _USER = {"role": "user", "content": "Hello"}
 _ASSISTANT = {"role": "assistant", "content": "Hello"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
 _TOOL = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
+_MATCHES_NOTHING = "(?!)"
 _TOOLS_HEADING = "You can call these tools:"
 
 
@@ -43,7 +45,8 @@ class ChatFormatter:
         parts = whole_characters(marked).split(GENERATION_MARK)
         text = "".join(parts)
         self._check_nothing_is_left_out(chat, text)
-        if len(parts) > 1 and chat.learn == [m["role"] == "assistant" for m in chat.messages]:
+        learns_every_answer = chat.learn == [m["role"] == "assistant" for m in chat.messages]
+        if len(parts) > 1 and learns_every_answer:
             marks = list(accumulate(map(len, parts)))
             spans = [
                 (start, end if self._is_closed(text, end) else self._end_of_turn(text, end))
@@ -70,15 +73,15 @@ class ChatFormatter:
         return text, [(len(prompt), len(text))]
 
     def _find(self, chat: Conversation, index: int, text: str) -> Span:
-        earlier, turn, later = (
-            chat.messages[:index],
-            chat.messages[index],
-            chat.messages[index + 1 :],
-        )
+        earlier = chat.messages[:index]
+        turn = chat.messages[index]
+        later = chat.messages[index + 1 :]
         hole = {"role": "assistant", "content": _HOLE}
-        before, found, after = self._try([*earlier, hole, *later], chat.tools).partition(_HOLE)
+        with_hole = self._try([*earlier, hole, *later], chat.tools)
+        before, _, after = with_hole.partition(_HOLE)
+        found = _HOLE in with_hole
         start, end = len(before), len(text) - len(after)
-        same_after = bool(found) and text.endswith(after)
+        same_after = found and text.endswith(after)
         if same_after and text.startswith(before):
             if text[start:end].strip() == turn["content"].strip() and "tool_calls" not in turn:
                 return start, self._end_of_turn(text, end)
@@ -87,9 +90,9 @@ class ChatFormatter:
         # The template adds to this turn, as for a tool call. It begins where the prompt ends.
         prompt = self._try(earlier, chat.tools, prompt=True)
         if prompt and text.startswith(prompt):
-            start, found = len(prompt), _HOLE
+            start, found = len(prompt), True
         through = self._try([*earlier, turn], chat.tools).rstrip()
-        stops_here = bool(found) and text.startswith(through) and len(through) > start
+        stops_here = found and text.startswith(through) and len(through) > start
         # Some templates print a tool's result inside the turn, so the earlier end counts.
         if same_after and not (stops_here and len(through) < end):
             return start, self._end_of_turn(text, end)
@@ -111,7 +114,8 @@ class ChatFormatter:
 
     @cached_property
     def _special_token(self) -> re.Pattern[str]:
-        return re.compile(rf"\s*(?:{'|'.join(map(re.escape, self._special_tokens)) or '(?!)'})")
+        any_token = "|".join(map(re.escape, self._special_tokens)) or _MATCHES_NOTHING
+        return re.compile(rf"\s*(?:{any_token})")
 
     @cached_property
     def _closing(self) -> str:
@@ -148,7 +152,9 @@ class ChatFormatter:
 
     def _adapted(self, chat: Conversation) -> Conversation:
         """The conversation, with whatever the template would leave out moved into plain text."""
-        messages, learn, tools = [dict(m) for m in chat.messages], list(chat.learn), chat.tools
+        messages = [dict(message) for message in chat.messages]
+        learn = list(chat.learn)
+        tools = chat.tools
         for message in messages:
             as_written = message.pop("calls_as_text", None)
             if "tool_calls" in message and not self._shows["calls"]:
@@ -159,9 +165,11 @@ class ChatFormatter:
         _link_results_to_calls(messages)
         if tools and not self._shows["tools"]:
             if messages[0]["role"] != "system":
-                messages, learn = [{"role": "system", "content": ""}, *messages], [False, *learn]
-            listing, tools = f"{_TOOLS_HEADING}\n{_as_lines(tools)}", []
+                messages.insert(0, {"role": "system", "content": ""})
+                learn.insert(0, False)
+            listing = f"{_TOOLS_HEADING}\n{_as_lines(tools)}"
             messages[0]["content"] = _paragraphs(messages[0]["content"], listing)
+            tools = []
         if messages[0]["role"] == "system" and not self._shows["system"]:
             messages[0]["role"] = "user"
             if messages[1]["role"] == "user":

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from tokenstream.errors import DataError
 from tokenstream.text.chat import ChatFormatter
 from tokenstream.text.files import ReadOptions
-from tokenstream.text.records import BadRecord, Record, column_named, parse_record, plain_data
+from tokenstream.text.parsing import parse_record
+from tokenstream.text.records import BadRecord, Record, column_named, plain_data
 from tokenstream.text.template import ChatTemplate
 from tokenstream.text.tokenizer import Ids, Mask, Span, Tokenizer
 
@@ -87,25 +88,27 @@ class ExampleMaker:
         for record in records:
             try:
                 parsed = parse_record(record.value, self.options.columns)
-                if not (parsed.strip() if isinstance(parsed, str) else any(parsed.learn)):
+                has_content = parsed.strip() if isinstance(parsed, str) else any(parsed.learn)
+                if not has_content:
                     _count_empty(record, tally)
                     continue
-                text, spans = (
-                    (parsed, None) if isinstance(parsed, str) else formatter.format(parsed)
-                )
+                if isinstance(parsed, str):
+                    text, spans = parsed, None
+                else:
+                    text, spans = formatter.format(parsed)
                 meta = self._meta(record.value)
             except BadRecord as fault:
                 if not self.skip_bad:
                     raise DataError(
-                        f"{_where(record)}: {fault} To leave out such records, pass "
+                        f"{record.label}: {fault} To leave out such records, pass "
                         "on_error='skip' (--on-error skip)."
                     ) from None
                 tally.bad_records += 1
-                tally.first.setdefault("bad", f"{_where(record)}: {fault}")
+                tally.first.setdefault("bad", f"{record.label}: {fault}")
                 continue
             kind = DOCUMENT if spans is None else CONVERSATION
             if kind not in tally.first:
-                tally.first[kind] = _where(record)
+                tally.first[kind] = record.label
                 tally.check_one_kind()
             yield _Text(record, text, spans, meta)
 
@@ -122,9 +125,8 @@ class ExampleMaker:
     def _encoded(self, batch: list[_Text], tally: Tally) -> Iterator[Example]:
         encoded: Iterable[tuple[Ids, Mask | None]]
         if batch[0].spans is None:
-            encoded = (
-                (self._bare(ids), None) for ids in self.tokenizer.encode([t.text for t in batch])
-            )
+            documents = self.tokenizer.encode([t.text for t in batch])
+            encoded = ((self._bare(ids), None) for ids in documents)
         else:
             encoded = self.tokenizer.encode_marked([(t.text, t.spans or []) for t in batch])
         for text, (ids, mask) in zip(batch, encoded, strict=True):
@@ -148,8 +150,4 @@ class ExampleMaker:
 
 def _count_empty(record: Record, tally: Tally) -> None:
     tally.empty_records += 1
-    tally.first.setdefault("empty", _where(record))
-
-
-def _where(record: Record) -> str:
-    return f"{record.origin}, {record.place}"
+    tally.first.setdefault("empty", record.label)

@@ -20,18 +20,18 @@ _ROWS_AT_ONCE = 256
 
 
 def read_csv(
-    lines: Iterator[str], name: str, named: Mapping[str, str]
+    lines: Iterator[str], label: str, named: Mapping[str, str]
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """(line number, record) for each row that is not blank."""
     start = list(islice(lines, _HEADER_WITHIN_LINES))
     if not any(line.strip() for line in start) and len(start) < _HEADER_WITHIN_LINES:
         return
-    above, delimiter, header = _find_header(start, name, named)
+    above, delimiter, header = _find_header(start, label, named)
     if any(_holds_text(line) and not _DELIMITER_HINT.match(line) for line in start[:above]):
-        log.warning("%s: the header is on line %d. Passing over what is above.", name, above + 1)
+        log.warning("%s: the header is on line %d. Passing over what is above.", label, above + 1)
     used = find_columns(header, named).values()
     if repeated := [column for column in used if header.count(column) > 1]:
-        raise DataError(f"{name} has two columns called {repeated[0]!r}. Rename one of them.")
+        raise DataError(f"{label} has two columns called {repeated[0]!r}. Rename one of them.")
     needed = max(map(header.index, used)) + 1
     csv.field_size_limit(_MAX_FIELD_CHARACTERS)
     body = (line + "\n" for line in chain(start[above + 1 :], lines))
@@ -45,7 +45,7 @@ def read_csv(
             if any(cell.strip() for cell in row) and not repeats_header:
                 if len(row) < needed or any(cell.strip() for cell in row[len(header) :]):
                     raise DataError(
-                        f"{name}, line {line}: {len(row)} fields where the header has "
+                        f"{label}, line {line}: {len(row)} fields where the header has "
                         f"{len(header)}. Put quotes around text that holds {delimiter!r} or a "
                         "line break."
                     )
@@ -53,13 +53,13 @@ def read_csv(
             line = above + 2 + rows.line_num
     except csv.Error as error:
         raise DataError(
-            f"{name}, line {line}: not valid CSV ({error}). A field that starts with a quote "
+            f"{label}, line {line}: not valid CSV ({error}). A field that starts with a quote "
             "must end with one, and quotes inside it must be doubled."
         ) from None
 
 
 def _find_header(
-    lines: list[str], name: str, named: Mapping[str, str]
+    lines: list[str], label: str, named: Mapping[str, str]
 ) -> tuple[int, str, list[str]]:
     """The first line that names usable columns: its index, its delimiter and the names."""
     faults = []
@@ -74,7 +74,7 @@ def _find_header(
                 faults.append(f"line {index + 1}: {fault}")
             else:
                 return index, delimiter, header
-    raise DataError(f"{name}, {faults[0]}" if faults else f"{name} has no header line. Add one.")
+    raise DataError(f"{label}, {faults[0]}" if faults else f"{label} has no header line. Add one.")
 
 
 def _holds_text(line: str) -> bool:
@@ -86,7 +86,7 @@ def _is_spaced(header: str, delimiter: str) -> bool:
 
 
 def read_parquet(
-    file: IO[bytes], name: str, named: Mapping[str, str], meta: Sequence[str]
+    file: IO[bytes], label: str, named: Mapping[str, str], meta: Sequence[str]
 ) -> Iterator[tuple[int, int, dict[str, Any]]]:
     """(row number, rows in all, record), with only the columns that can matter."""
     arrow, parquet = require("pyarrow", "text"), require("pyarrow.parquet", "text")
@@ -97,12 +97,13 @@ def read_parquet(
         wanted = columns_in_use(names, [*named.values(), *(column_named(m, names) for m in meta)])
         batches = table.iter_batches(_ROWS_AT_ONCE, columns=wanted, use_threads=False)
         records: Iterable[dict[str, Any]] = chain.from_iterable(b.to_pylist() for b in batches)
-        total, row = table.metadata.num_rows, 0
+        total = table.metadata.num_rows
+        row = 0
         for row, record in enumerate(records, start=1):
             yield row, max(row, total), record
     except BadRecord as fault:
-        raise DataError(f"{name}: {fault}") from None
+        raise DataError(f"{label}: {fault}") from None
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise DamagedError(f"{name} is not readable Parquet ({error}). Copy it again.") from None
+        raise DamagedError(f"{label} is not readable Parquet ({error}). Copy it again.") from None
     if row != total:
-        raise DamagedError(f"{name} holds {row} of its {total} rows. Copy it again.")
+        raise DamagedError(f"{label} holds {row} of its {total} rows. Copy it again.")

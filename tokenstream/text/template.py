@@ -19,7 +19,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenstream.formats.text import read_text
-from tokenstream.text.records import BadRecord, Message
+from tokenstream.text.parsing import Message
+from tokenstream.text.records import BadRecord
 from tokenstream.text.tokenizer import Tokenizer
 
 # Stands at both ends of what a template's {% generation %} block printed.
@@ -54,7 +55,9 @@ class ChatTemplate:
         self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False
     ) -> str:
         """`prompt` adds what opens the assistant's next turn."""
-        source = (tools and self.sources.get("tool_use")) or self.sources["default"]
+        source = self.sources["default"]
+        if tools:
+            source = self.sources.get("tool_use") or source
         if self._wants_parts:
             messages = [
                 {**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tokenstream.audio.nemo import manifest as nemo
 from tokenstream.audio.nemo.files import CorpusFiles
+from tokenstream.audio.nemo.manifest import SHARDED_MANIFESTS, Line, recording_name, shard_number
 from tokenstream.errors import DataError
 from tokenstream.storage import urls
 
@@ -26,7 +26,8 @@ class Pairing:
 
     def __init__(self, files: CorpusFiles, names: Iterable[Iterable[str]]) -> None:
         """`names` gives the member names of each tar."""
-        self._files, self._starts = files, [0]
+        self._files = files
+        self._starts = [0]  # each tar's first member, and then the number of members
         whole, stems = array("Q"), array("Q")
         for tar_names in names:
             for name in tar_names:
@@ -39,11 +40,12 @@ class Pairing:
         self._tars_by_number = _by_number([tar.url for tar in files.tars])
         self._own_tar = self._pair_files()
 
-    def find(self, manifest: int, line: nemo.Line) -> int | None:
+    def find(self, manifest: int, line: Line) -> int | None:
         path, tar = _plain(line.path), self._expected_tar(manifest, line)
         member = self._search(path, tar, manifest, line)
         # NeMo's classic loader ignores shard_id, so sets with stale ones are in use.
-        if member is None and tar is not None and self._members(tar) and not self._by_stem.repeats:
+        may_be_stale = tar is not None and self._members(tar) and not self._by_stem.repeats
+        if member is None and may_be_stale:
             member = self._search(path, None, manifest, line)
         return member
 
@@ -53,7 +55,7 @@ class Pairing:
     def first_member(self, tar: int) -> int:
         return self._starts[tar]
 
-    def expected_tar(self, manifest: int, line: nemo.Line) -> int | None:
+    def expected_tar(self, manifest: int, line: Line) -> int | None:
         """The tar that should hold a line's audio, if anything says so."""
         return 0 if len(self._files.tars) == 1 else self._expected_tar(manifest, line)
 
@@ -61,7 +63,7 @@ class Pairing:
         """How many members no line has named so far."""
         return self._claims.count(0)
 
-    def _expected_tar(self, manifest: int, line: nemo.Line) -> int | None:
+    def _expected_tar(self, manifest: int, line: Line) -> int | None:
         if self._own_tar is not None:
             return self._own_tar[manifest]
         tars = self._tars_by_number.get(line.shard_id, [])
@@ -72,8 +74,8 @@ class Pairing:
             return range(self._starts[-1])
         return range(self._starts[tar], self._starts[tar + 1])
 
-    def _search(self, path: str, tar: int | None, manifest: int, line: nemo.Line) -> int | None:
-        recording, members = nemo.recording_name(path), self._members(tar)
+    def _search(self, path: str, tar: int | None, manifest: int, line: Line) -> int | None:
+        recording, members = recording_name(path), self._members(tar)
         if tar is None and self._belongs_elsewhere(line):
             return None
         for lookup, name, claimant in (
@@ -103,7 +105,7 @@ class Pairing:
                 return found[0]
         return None
 
-    def _belongs_elsewhere(self, line: nemo.Line) -> bool:
+    def _belongs_elsewhere(self, line: Line) -> bool:
         """Whether the line names a tar that was not given, and its name proves nothing."""
         numbered = None not in self._tars_by_number
         absent = line.shard_id is not None and line.shard_id not in self._tars_by_number
@@ -112,7 +114,7 @@ class Pairing:
     def _pair_files(self) -> list[int] | None:
         """The tar of each manifest, when each has one."""
         manifests, tars = self._files.manifests, self._files.tars
-        numbers = [nemo.shard_number(urls.name(manifest.url)) for manifest in manifests]
+        numbers = [shard_number(urls.name(manifest.url)) for manifest in manifests]
         stems = [urls.name(manifest.url).partition(".")[0] for manifest in manifests]
         tar_stems = [urls.name(tar.url).partition(".")[0] for tar in tars]
         sharded = len(manifests) > 1 or stems[0] in tar_stems or stems[0].startswith("manifest_")
@@ -120,11 +122,11 @@ class Pairing:
         by_number = None not in numbers and all(len(match) == 1 for match in matches)
         # Several manifests may also be parts of one, so their numbers need to mean tars.
         named_as_shards = set(stems) <= set(tar_stems) or all(
-            urls.name(urls.parent(manifest.url)) == nemo.SHARDED_MANIFESTS for manifest in manifests
+            urls.name(urls.parent(manifest.url)) == SHARDED_MANIFESTS for manifest in manifests
         )
         if sharded and by_number and (named_as_shards or len(manifests) == len(tars)):
             return [match[0] for match in matches]
-        tar_numbers = [nemo.shard_number(urls.name(tar.url)) for tar in tars]
+        tar_numbers = [shard_number(urls.name(tar.url)) for tar in tars]
         in_step = numbers == tar_numbers or None in (*numbers, *tar_numbers)
         if len(manifests) == len(tars) > 1 and in_step and self.names_repeat:
             return list(range(len(tars)))
@@ -155,7 +157,7 @@ class _Lookup:
 def _by_number(tar_urls: list[str]) -> dict[int | None, list[int]]:
     tars = defaultdict(list)
     for tar, url in enumerate(tar_urls):
-        tars[nemo.shard_number(urls.name(url))].append(tar)
+        tars[shard_number(urls.name(url))].append(tar)
     return dict(tars)
 
 
