@@ -34,6 +34,16 @@ def whole_number(value: object, name: str, minimum: int = 0) -> int:
     return int(value)
 
 
+def optional_count(value: object, name: str) -> int | None:
+    return None if value is None else whole_number(value, name, 1)
+
+
+def seed_if(shuffle: bool, seed: object) -> int | None:
+    """The seed of a shuffle, or None for the stored order."""
+    checked = whole_number(seed, "seed", -(2**63))
+    return checked if shuffle else None
+
+
 def one_of(value: object, name: str, choices: Sequence[str]) -> str:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

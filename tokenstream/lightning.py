@@ -7,9 +7,9 @@ from typing import Any
 from tokenstream.errors import require
 from tokenstream.plan.lanes import Ranks
 from tokenstream.plan.position import Position
-from tokenstream.readers.base import Dataset
-from tokenstream.readers.loader import DataLoader
-from tokenstream.readers.stream import PlannedDataset
+from tokenstream.readers.base import Dataset, ranks_of
+from tokenstream.readers.dataset import StreamDataset
+from tokenstream.readers.loader import DataLoader, cursor_of
 
 require("lightning", "lightning")
 
@@ -39,7 +39,7 @@ class StreamDataModule(pl.LightningDataModule):
 
     def __init__(
         self,
-        train: PlannedDataset[Any] | None = None,
+        train: StreamDataset[Any] | None = None,
         val: _EvalData = None,
         *,
         test: _EvalData = None,
@@ -48,7 +48,7 @@ class StreamDataModule(pl.LightningDataModule):
         **loader_options: Any,
     ) -> None:
         super().__init__()
-        if train is not None and not isinstance(train, PlannedDataset):
+        if train is not None and not isinstance(train, StreamDataset):
             raise TypeError(
                 f"train must be a PackedDataset or an AudioDataset, not a {type(train).__name__}"
             )
@@ -102,7 +102,7 @@ class StreamDataModule(pl.LightningDataModule):
         for advice in _MISLEADING_ADVICE:
             warnings.filterwarnings("ignore", message=advice)
         if self.trainer is not None and self._train is not None:
-            self._take_ranks(self._train._data)
+            self._take_ranks(self._train.dataset)  # type: ignore[arg-type]
             callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
             if any(type(callback).__name__ == "_LRCallback" for callback in callbacks):
                 return  # The learning rate finder's trial, whose own callback must stay first.
@@ -112,7 +112,7 @@ class StreamDataModule(pl.LightningDataModule):
     def _take_ranks(self, data: Dataset[Any]) -> None:
         if self.trainer is not None:
             found = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-            data._ranks.from_trainer = Ranks(found["rank"], found["num_replicas"])
+            ranks_of(data).from_trainer = Ranks(found["rank"], found["num_replicas"])
 
     def _evaluation_loaders(self, data: _EvalData) -> Any:
         if isinstance(data, Mapping):
@@ -123,7 +123,7 @@ class StreamDataModule(pl.LightningDataModule):
             raise TypeError(f"Expected a tokenstream data set, not a {type(data).__name__}")
         self._take_ranks(data)
         loader = DataLoader(data, **self._loader_options)
-        return _FromTheStart(loader) if isinstance(data, PlannedDataset) else loader
+        return _FromTheStart(loader) if isinstance(data, StreamDataset) else loader
 
 
 class StatsLogger(pl.Callback):
@@ -150,7 +150,7 @@ class _FromTheStart:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        self._loader._place(self._start)
+        cursor_of(self._loader).move_to(self._start)
         return iter(self._loader)
 
 
@@ -163,6 +163,7 @@ class _Tracker(pl.Callback):
 
     def __init__(self, loader: DataLoader) -> None:
         self._loader = loader
+        self._cursor = cursor_of(loader)
         self.has_trained = False
         # The position after the last optimizer step. Gradients gathered since then are in no
         # checkpoint, so their batches are read again.
@@ -173,7 +174,7 @@ class _Tracker(pl.Callback):
 
     def stream_state(self) -> dict[str, Any]:
         position = self._trained if self._untrained_batches else None
-        state = self._loader._data._state(position or self._loader._position)
+        state = self._cursor.reader.state_at(position or self._cursor.position)
         return {**state, "untrained_batches": self._untrained_batches}
 
     def load_stream_state(self, state: Mapping[str, Any]) -> None:
@@ -187,12 +188,10 @@ class _Tracker(pl.Callback):
         loop = checkpoint.get("loops", {}).get("fit_loop")
         if not self._resuming or loop is None:
             return
-        self._resuming, loader, limit = False, self._loader, trainer.limit_train_batches
-        epoch_batches = min(
-            len(loader), limit if isinstance(limit, int) else int(len(loader) * limit)
-        )
-        if loader.rows and self._batches_done() >= epoch_batches:
-            loader.set_epoch(loader.epoch + 1)
+        self._resuming = False
+        loader, limit = self._loader, trainer.limit_train_batches
+        most = limit if isinstance(limit, int) else int(len(loader) * limit)
+        self._cursor.end_epoch_after(min(len(loader), most))
         loop["state_dict"].pop("combined_loader", None)
 
         begun = loader.epoch + (loader.rows > 0)
@@ -210,7 +209,7 @@ class _Tracker(pl.Callback):
             logged["_batches_that_stepped"] += total["processed"] - total["completed"]
         batches.update(
             total=dict.fromkeys(total, total["ready"] - self._untrained_batches),
-            current=dict.fromkeys(total, self._batches_done()),
+            current=dict.fromkeys(total, self._cursor.steps_done()),
             is_last_batch=False,
         )
 
@@ -225,9 +224,10 @@ class _Tracker(pl.Callback):
         self._untrained_batches += 1
         # After a seek, the epoch must still end, and validate, where its data does.
         progress = trainer.fit_loop.epoch_loop.batch_progress.current
-        done = self._batches_done() if self._loader.rows else len(self._loader)
+        done = self._cursor.steps_done() if self._loader.rows else len(self._loader)
         passed = done - progress.ready
-        if passed < 0 and (fetcher := trainer.fit_loop._data_fetcher) is not None:
+        fetcher = trainer.fit_loop._data_fetcher  # noqa: SLF001
+        if passed < 0 and fetcher is not None:
             fetcher.fetched += passed
             fetcher.done = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = False
         # Not increment_by, which Lightning 2.4 lacks. NeMo requires that version.
@@ -242,9 +242,6 @@ class _Tracker(pl.Callback):
             self._mark_trained(trainer)
 
     def _mark_trained(self, trainer: pl.Trainer) -> None:
-        self._trained, self._step = self._loader._position, trainer.global_step
+        self._trained = self._cursor.position
+        self._step = trainer.global_step
         self._untrained_batches = 0
-
-    def _batches_done(self) -> int:
-        data = self._loader._data
-        return len(data) - data._steps_left(self._loader.rows, data._find_ranks())

@@ -1,8 +1,9 @@
-"""One corpus of audio, opened: its indexed shards and the table of its clips."""
+"""From the arguments that name audio data to opened sources: their shards, clips and shares."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,17 +12,31 @@ import xxhash
 from tokenstream.audio import find
 from tokenstream.audio.clips import Clip, ClipTable, LeftOut
 from tokenstream.audio.find import Selection
-from tokenstream.audio.nemo.files import MISSING, CorpusFiles
-from tokenstream.catalog import snapshots
-from tokenstream.catalog.catalog import Catalog, open_catalog
+from tokenstream.audio.nemo.config import Corpus, Group
+from tokenstream.audio.nemo.files import MISSING, CorpusFiles, describe, find_files, recognise
+from tokenstream.catalog.catalog import open_catalog
+from tokenstream.catalog.filters import Filter
 from tokenstream.catalog.listing import Shard
-from tokenstream.errors import DamagedError
+from tokenstream.catalog.snapshots import Snapshot
+from tokenstream.catalog.source import Location, Mix, Source, mix_spec
+from tokenstream.errors import DamagedError, DataError
 from tokenstream.formats.index.manifest import digest
+from tokenstream.runtime.counters import Counters
+from tokenstream.runtime.progress import printable
 from tokenstream.storage import FileInfo, Storage, urls
+
+_NOTES = {
+    "clips_without_text": "clips have no text. If it is in another field, name it with text_field=",
+    "files_without_line": "audio files have no line to be read in the manifest, and are left out",
+    "files_after_the_first": "audio files are left out, since only a sample's first one is read",
+}
+_log = logging.getLogger("tokenstream")
 
 
 class ClipSource:
     """`shards` has each tar with its index, or the reason why it has none."""
+
+    snapshot: Snapshot | None = None  # A NeMo set is fixed by its manifests.
 
     def __init__(
         self,
@@ -61,33 +76,88 @@ class NemoSource(ClipSource):
 
 
 class WebDatasetSource(ClipSource):
-    def __init__(
-        self,
-        storage: Storage,
-        locations: tuple[str, ...],
-        selection: Selection,
-        catalog: Catalog | None = None,
-    ) -> None:
-        self.locations = locations
-        self.catalog = catalog or open_catalog(locations, storage)
-        snapshots.remember(self.catalog)
-        search = partial(find.in_webdataset, storage, self.catalog.shards, selection)
-        name, shards = urls.redact(locations[0]), list[Shard | str](self.catalog.shards)
-        super().__init__(storage, name, shards, selection, None, search)
+    snapshot: Snapshot
+
+    def __init__(self, snapshot: Snapshot, selection: Selection) -> None:
+        self.snapshot = snapshot
+        snapshot.remember()
+        shards = snapshot.catalog.shards
+        search = partial(find.in_webdataset, snapshot.storage, shards, selection)
+        super().__init__(snapshot.storage, snapshot.name, [*shards], selection, None, search)
 
     def identity(self) -> dict[str, Any]:
-        snapshot = {"snapshot": self.catalog.digest, "shards": len(self.shards)}
+        snapshot = {"snapshot": self.snapshot.catalog.digest, "shards": len(self.shards)}
         return super().identity() | snapshot
 
-    def with_catalog(self, catalog: Catalog) -> WebDatasetSource:
-        if catalog.digest == self.catalog.digest:
-            return self
-        changed = WebDatasetSource(self.storage, self.locations, self.selection, catalog)
-        changed.name = self.name
-        return changed
 
-    def relisted(self) -> Catalog:
-        return open_catalog(self.locations, self.storage)
+def open_clips(
+    source: Location | Source | Mix | None,
+    nemo_arguments: dict[str, Any],
+    *,
+    text_field: str,
+    skip: bool,
+    storage_options: Mapping[str, Any] | None,
+    counters: Counters,
+) -> tuple[list[ClipSource], Group]:
+    """The sources, in the order of the corpora of a tree that holds their weights."""
+    if (source is None) == all(value is None for value in nemo_arguments.values()):
+        raise ValueError("Give one of: a source, manifest= with tars=, or input_cfg=.")
+
+    def open_group(
+        group: Group, storage: Storage, where: Filter, name: str | None
+    ) -> list[ClipSource]:
+        opened: list[ClipSource] = []
+        for corpus, tags in group.corpora():
+            selection = Selection(corpus.text_field or text_field, tags, where)
+            if corpus.manifests:
+                files = find_files(storage, corpus)
+                opened.append(NemoSource(storage, files, selection, skip=skip))
+                opened[-1].name = name or opened[-1].name
+            else:
+                label = name or urls.redact(corpus.tars[0])
+                snapshot = Snapshot.take(corpus.tars, storage, name=label, policy=None)
+                opened.append(WebDatasetSource(snapshot, selection))
+            check_clips(opened[-1], skip=skip)
+        return opened
+
+    if source is None:
+        storage = Storage(storage_options, counters=counters)
+        tree = describe(storage, **nemo_arguments)
+        return open_group(tree, storage, Filter(), None), tree
+    mix = mix_spec(source, storage_options)
+    if mix.epoch_rows or mix.epoch_tokens:
+        raise ValueError("For audio, give the length of an epoch to AudioDataset, as epoch_clips=.")
+    sources, groups = [], []
+    for spec, weight in zip(mix.sources, mix.weights, strict=True):
+        storage = Storage(spec.storage_options, counters=counters)
+        group = recognise(storage, spec.urls) or Group(Corpus((), spec.urls))
+        name = spec.name if len(list(group.corpora())) == 1 else None
+        sources += open_group(group, storage, spec.filter, name)
+        groups.append(Group((group,), weight))
+    return sources, Group(tuple(groups))
+
+
+def check_clips(source: ClipSource, *, skip: bool) -> None:
+    """Raise for lines without audio unless they may be skipped, and say what else is left out."""
+    table, name = source.table, printable(source.name)
+    if table.fault:
+        missing = table.counts[find.MISSING]
+        fault = f"{table.fault.rstrip('.')}. In all, {missing:,} of {missing + len(table):,} clips"
+        if not len(table):
+            raise DataError(f"{fault} have no audio. Check that these are the right files.")
+        if not skip:
+            raise DataError(
+                f"{fault} have no audio. Restore it, or leave them out with on_error='skip'."
+            )
+        _log.warning("%s have no audio, and are left out.", printable(fault))
+    if not len(table):
+        _log.warning("%s gives no clips.", name)
+    for counter, note in _NOTES.items():
+        unexplained = table.counts.get(counter, 0)
+        if counter == "files_without_line" and unexplained <= table.counts.get("clips_skipme", 0):
+            continue
+        if unexplained:
+            _log.warning("%s: %d %s.", name, unexplained, note)
 
 
 def _index_tars(storage: Storage, tars: tuple[FileInfo, ...], skip: bool) -> list[Shard | str]:

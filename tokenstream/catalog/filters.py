@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from tokenstream.errors import DataError
+from tokenstream.formats import layouts
 
 Scalar = str | int | float | bool | None
 
@@ -43,13 +44,13 @@ class Filter:
     def __bool__(self) -> bool:
         return bool(self.conditions or self.shares)
 
-    def keeps(self, key: str, meta: Mapping[str, Any], where: str) -> bool:
+    def keeps(self, key: str, meta: Mapping[str, Any], label: str) -> bool:
         for name, allowed in self.conditions:
             if (key if name == "__key__" else meta.get(name)) not in allowed:
                 return False
         for depth, share in enumerate(self.shares):
             # The depth makes a split of a split independent of the first.
-            text = f"{share.seed}/{depth}/{_group(key, meta, share.by, where)}"
+            text = f"{share.seed}/{depth}/{_group(key, meta, share.by, label)}"
             point = xxhash.xxh3_64_intdigest(text.encode("utf-8", "backslashreplace"))
             if (point < share.fraction * 2**64) != share.held_out:
                 return False
@@ -108,14 +109,14 @@ def _scalar(name: str, value: Any) -> Scalar:
     raise TypeError(f"where[{name!r}] must be a value, a list or a range, not {value!r:.60}")
 
 
-def _group(key: str, meta: Mapping[str, Any], by: str | None, where: str) -> object:
+def _group(key: str, meta: Mapping[str, Any], by: str | None, label: str) -> object:
     if by is None:
-        return meta.get("video_id", key)
+        return layouts.split_group(key, meta)
     if by == "__key__":
         return key
     if by not in meta:
         raise DataError(
-            f"{where}: the sample {key!r} has no {by!r} in its metadata to split by. "
+            f"{label}: the sample {key!r} has no {by!r} in its metadata to split by. "
             f"It has: {', '.join(map(repr, meta)) or 'nothing'}."
         )
     return meta[by]

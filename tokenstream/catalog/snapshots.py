@@ -1,11 +1,15 @@
 """Snapshots: which shards a growing source had, so that a run can go back to exactly those."""
 
 import json
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
-from tokenstream.catalog.catalog import Catalog
+from tokenstream.catalog.catalog import Catalog, open_catalog
 from tokenstream.catalog.listing import Shard
+from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.errors import NotFoundError, check_version
 from tokenstream.formats.index.manifest import INDEX_FOLDER, content_digest
 from tokenstream.storage import Storage, urls
@@ -13,24 +17,70 @@ from tokenstream.storage.cache import derived
 
 VERSION = 1
 
+_log = logging.getLogger("tokenstream")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """A source's catalog at one moment, and the means to get that of another moment."""
+
+    name: str
+    urls: Sequence[str]
+    storage: Storage
+    catalog: Catalog
+    policy: SkipPolicy | None
+
+    @classmethod
+    def take(
+        cls, locations: Sequence[str], storage: Storage, *, name: str, policy: SkipPolicy | None
+    ) -> "Snapshot":
+        catalog = open_catalog(locations, storage, policy=policy)
+        return cls(name=name, urls=locations, storage=storage, catalog=catalog, policy=policy)
+
+    def refreshed(self) -> "Snapshot":
+        return Snapshot.take(self.urls, self.storage, name=self.name, policy=self.policy)
+
+    def with_shards(self, shards: list[Shard]) -> "Snapshot":
+        return replace(self, catalog=Catalog(shards, self.catalog.growing))
+
+    def as_saved(self, saved: Mapping[str, Any]) -> "Snapshot":
+        """The snapshot that a state's source names, where the data has only grown since."""
+        # Audio's "data" is the digest of its clips, and it names its shards apart.
+        digest, shards = str(saved.get("snapshot", saved.get("data"))), saved.get("shards")
+        if digest == self.catalog.digest or not isinstance(shards, int):
+            return self
+        if (earlier := _restore(self.catalog, self.storage, digest, shards)) is None:
+            return self
+        _log.warning(
+            "%s has grown. Resuming on the %d shards of the state; call loader.refresh() between "
+            "epochs to take in the rest.",
+            *(self.name, shards),
+        )
+        return replace(self, catalog=earlier)
+
+    def remember(self) -> None:
+        """Keep the list of shards in the cache, for a run that is resumed after more arrive."""
+        name = snapshot_name(self.catalog.digest)
+        if self.catalog.growing and not derived.path(name).exists():
+            derived.store(name, encode(self.catalog))
+
+
+def shard_digest(shard: Shard) -> str:
+    return content_digest([shard.entry])
+
 
 def snapshot_name(digest: str) -> str:
     return f"{INDEX_FOLDER}/snapshots/{digest}.json"
 
 
 def encode(catalog: Catalog) -> bytes:
-    shards = [content_digest([shard.entry]) for shard in catalog.shards]
+    shards = [shard_digest(shard) for shard in catalog.shards]
     return json.dumps({"version": VERSION, "shards": shards}).encode()
 
 
-def remember(catalog: Catalog) -> None:
-    if catalog.growing and not derived.path(snapshot_name(catalog.digest)).exists():
-        derived.store(snapshot_name(catalog.digest), encode(catalog))
-
-
-def select(catalog: Catalog, snapshot: bytes) -> Catalog | None:
+def _select(catalog: Catalog, snapshot: bytes) -> Catalog | None:
     """The snapshot's shards, if `catalog` has them all."""
-    by_content = {content_digest([shard.entry]): shard for shard in catalog.shards}
+    by_content = {shard_digest(shard): shard for shard in catalog.shards}
     with suppress(ValueError, KeyError, TypeError):
         body = json.loads(snapshot)
         check_version("A snapshot of the data", body["version"], VERSION)
@@ -38,7 +88,7 @@ def select(catalog: Catalog, snapshot: bytes) -> Catalog | None:
     return None
 
 
-def restore(catalog: Catalog, storage: Storage, digest: str, shards: int) -> Catalog | None:
+def _restore(catalog: Catalog, storage: Storage, digest: str, shards: int) -> Catalog | None:
     """The earlier state of a growing `catalog` that had this digest and this many shards."""
     if not catalog.growing or not digest.isalnum():
         return None
@@ -51,7 +101,7 @@ def restore(catalog: Catalog, storage: Storage, digest: str, shards: int) -> Cat
     indexes = {shard.index_file for shard in catalog.shards if shard.info.get("scanned")}
     folders = {urls.parent(urls.parent(index)) for index in indexes if isinstance(index, str)}
     for snapshot in _stored(storage, sorted(folders), snapshot_name(digest)):
-        if (earlier := select(catalog, snapshot)) and earlier.digest == digest:
+        if (earlier := _select(catalog, snapshot)) and earlier.digest == digest:
             return earlier
     return None
 

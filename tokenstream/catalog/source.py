@@ -139,7 +139,7 @@ class Source:
     def _narrowed(self, share: Share) -> "Source":
         narrower = replace(self._spec.filter, shares=(*self._spec.filter.shares, share))
         source = copy.copy(self)
-        source._spec = replace(self._spec, filter=narrower)
+        source._spec = replace(self._spec, filter=narrower)  # noqa: SLF001
         return source
 
     def __repr__(self) -> str:
@@ -201,12 +201,12 @@ def source_spec(
     """What `source` asks for. Its own storage options win over the ones given here."""
     if not isinstance(source, Source):
         source = Source(source)
-    spec = replace(source._spec, name=source.name)
+    spec = replace(source._spec, name=source.name)  # noqa: SLF001
     return _with_storage_options(spec, storage_options)
 
 
 def mix_spec(source: Mix | Source | Location, storage_options: Mapping[str, Any] | None) -> MixSpec:
-    spec = (source if isinstance(source, Mix) else Mix([(source, 1)]))._spec
+    spec = (source if isinstance(source, Mix) else Mix([(source, 1)]))._spec  # noqa: SLF001
     sources = tuple(_with_storage_options(one, storage_options) for one in spec.sources)
     return replace(spec, sources=sources)
 

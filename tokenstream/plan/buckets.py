@@ -28,7 +28,7 @@ _FEWEST_BATCHES_IN_POOL = 2
 
 
 @dataclass(frozen=True)
-class Epoch:
+class EpochBatches:
     """`slots` is every slot, batch by batch. The other two columns are by slot."""
 
     slots: Integers
@@ -74,7 +74,7 @@ class BucketPlan:
     def __len__(self) -> int:
         return len(self._batch_edges) - 1
 
-    def epoch(self, epoch: int, seed: int | None) -> Epoch:
+    def epoch(self, epoch: int, seed: int | None) -> EpochBatches:
         """With no seed, clips keep their stored order as far as batching by length allows."""
         starts, ends = self._batch_edges[:-1], self._batch_edges[1:]
         slots = self._by_length.copy()
@@ -88,7 +88,7 @@ class BucketPlan:
             order = permutation(len(self), seed, epoch, "batches")
         drawn = (strata.draw(epoch, seed, number) for number, strata in enumerate(self._strata))
         clips = np.concatenate([self._fixed, *drawn]) if self._strata else self._fixed
-        return Epoch(slots, clips, self._repeats, starts[order], ends[order])
+        return EpochBatches(slots, clips, self._repeats, starts[order], ends[order])
 
 
 class _Strata:

@@ -26,12 +26,10 @@ _STRETCH = 1 << 16
 
 class ConcatPass:
     def __init__(self, runs: Runs, seq_len: int, lanes: int, window_size: int, seed: Seed) -> None:
-        self._seq_len, self._lanes, self._window_size, self._seed = (
-            seq_len,
-            lanes,
-            window_size,
-            seed,
-        )
+        self._seq_len = seq_len
+        self._lanes = lanes
+        self._window_size = window_size
+        self._seed = seed
         self._order = runs.order(seed)
         self._memory = runs.memory[self._order]
         self._edges = np.concatenate([[0], np.cumsum(runs.tokens[self._order])])
@@ -53,10 +51,10 @@ class ConcatPass:
         document, start, length = (np.concatenate(column) for column in zip(*taken, strict=True))
         if self._seed is not None:
             # A document that the window's edge cuts stays at that edge, beside its other half.
-            low = int(start[0] > 0)
-            high = len(document) - int(
-                start[-1] + length[-1] < lengths[-1][taken[-1][0][-1] - first]
-            )
+            last_length = np.concatenate(lengths)[document[-1]]
+            first_is_cut, last_is_cut = start[0] > 0, start[-1] + length[-1] < last_length
+            low = 1 if first_is_cut else 0
+            high = len(document) - 1 if last_is_cut else len(document)
             order = np.arange(len(document))
             order[low:high] = low + permutation(max(0, high - low), *self._seed, window.start)
             document, start, length = document[order], start[order], length[order]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tokenstream.plan.lanes import lane_rows
-from tokenstream.plan.mixing import Picker
+from tokenstream.plan.mixing import Mixer
 from tokenstream.plan.windows import Pass, Window
 
 
@@ -42,8 +42,8 @@ def visits(
 class Dealer:
     """Tells, for rising stream rows, the source and how many rows the lane drew from it before."""
 
-    def __init__(self, picker: Picker) -> None:
-        self._picker, self._sources, self._lanes = picker, picker.sources, picker.lanes
+    def __init__(self, mixer: Mixer) -> None:
+        self._mixer, self._sources, self._lanes = mixer, mixer.sources, mixer.lanes
         self._next_row: dict[int, int] = {}
         self._drawn: dict[int, list[int]] = {}
 
@@ -54,10 +54,10 @@ class Dealer:
             return 0, lane, turn
         if lane not in self._drawn:
             self._next_row[lane] = row
-            self._drawn[lane] = [self._picker.count(s, row, lane) for s in range(self._sources)]
+            self._drawn[lane] = [self._mixer.count(s, row, lane) for s in range(self._sources)]
         drawn, source = self._drawn[lane], 0
         for passed in range(self._next_row[lane], row + 1, self._lanes):
-            source = self._picker.source(passed)
+            source = self._mixer.source(passed)
             drawn[source] += 1
         self._next_row[lane] = row + self._lanes
         return source, lane, drawn[source] - 1

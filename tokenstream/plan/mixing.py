@@ -16,7 +16,7 @@ _ONE = 1 << 64
 _HORIZON = 10_000  # rows; over longer stretches, any of the steps is even enough
 
 
-class Picker:
+class Mixer:
     def __init__(self, weights: Sequence[float | Fraction], lanes: int = 1) -> None:
         totals = list(accumulate(Fraction(weight) for weight in weights))
         self._edges = [0, *(int(total / totals[-1] * _ONE) for total in totals)]

@@ -1,6 +1,6 @@
-"""What the packers share. A pass over a source is one tape of tokens, cut into rows.
+"""What the packers share. A pass over a source is one long sequence of tokens, cut into rows.
 
-A window is a stretch of that tape that is fetched, shuffled and held in memory together.
+A window is a stretch of that sequence that is fetched, shuffled and held in memory together.
 """
 
 from collections.abc import Iterator, Sequence
@@ -39,13 +39,13 @@ class Part(NamedTuple):
 
 
 class Window(NamedTuple):
-    start: int  # on the tape
+    start: int  # in the pass
     stop: int
     parts: tuple[Part, ...]
 
 
 class Pieces(NamedTuple):
-    """A window's stretches of documents, in tape order."""
+    """A window's stretches of documents, in the rows' order."""
 
     document: Integers  # counted through all the documents of the parts' runs; or PADDING
     start: Integers  # within the document
@@ -58,7 +58,7 @@ class Pass(Protocol):
     rows: int
 
     def windows(self, lane: int, start: int, stop: int) -> Iterator[Window]:
-        """The windows that hold the tape from `start` to `stop`, which lie in one lane."""
+        """The windows that hold the pass from `start` to `stop`, which lie in one lane."""
 
     def arrange(self, window: Window, lengths: Sequence[Integers]) -> Pieces:
         """Lay out a window, given the length of every document in each part's run."""

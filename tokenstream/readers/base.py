@@ -1,4 +1,4 @@
-"""What every data set has: an epoch that reaches its workers, a rank, and counters."""
+"""What every data set has: a rank, and an epoch that reaches its workers."""
 
 from typing import Any, TypeVar
 
@@ -8,43 +8,46 @@ from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tokenstream.arguments import whole_number
-from tokenstream.formats.bf16 import arrays as bf16_arrays
+from tokenstream.formats.bf16.arrays import PLAIN as BF16
 from tokenstream.readers.ranks import RankFinder
-from tokenstream.runtime.counters import Counters
 
 T = TypeVar("T")
 
 
-class Dataset(IterableDataset[T]):
-    def __init__(
-        self,
-        *,
-        shuffle: bool,
-        seed: int,
-        rank: int | None,
-        world_size: int | None,
-        process_group: Any,
-    ) -> None:
-        self._shuffle, self._seed = bool(shuffle), whole_number(seed, "seed", -(2**63))
-        self._ranks = RankFinder(rank, world_size, process_group)
-        self._counters = Counters()
-        self._own_epoch = 0
-        self._epoch_settings = 0  # lets a loader notice a call of set_epoch
-        self._workers_epoch = shared_integers(1)
+class EpochSetting:
+    """The epoch that a data set was last given. Persistent workers see it change."""
 
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch, and so the order, of the next pass. It reaches persistent workers."""
-        self._own_epoch = whole_number(epoch, "epoch")
-        self._workers_epoch[0] = self._own_epoch
-        self._epoch_settings += 1
+    def __init__(self) -> None:
+        self.times_set = 0  # lets a loader notice each call of set_epoch
+        self._own = 0
+        self._for_workers = shared_integers(1)
 
-    @property
-    def _epoch(self) -> int:
-        return int(self._workers_epoch[0]) if get_worker_info() else self._own_epoch
+    def get(self) -> int:
+        return int(self._for_workers[0]) if get_worker_info() else self._own
+
+    def set(self, epoch: int) -> None:
+        self._own = whole_number(epoch, "epoch")
+        self._for_workers[0] = self._own
+        self.times_set += 1
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._workers_epoch.share_memory_()  # A plain copy is no longer shared.
+        self._for_workers.share_memory_()  # A plain copy is no longer shared.
+
+
+class Dataset(IterableDataset[T]):
+    def __init__(self, ranks: RankFinder, epoch: EpochSetting) -> None:
+        self._ranks = ranks
+        self._epoch = epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch, and so the order, of the next pass. It reaches persistent workers."""
+        self._epoch.set(epoch)
+
+
+def ranks_of(dataset: Dataset[Any]) -> RankFinder:
+    """For trainers, which know the ranks. It is no attribute, since those would be public."""
+    return dataset._ranks  # noqa: SLF001
 
 
 def shared_integers(count: int) -> torch.Tensor:
@@ -62,6 +65,6 @@ def worker_slot() -> tuple[int, int]:
 
 
 def to_tensor(array: NDArray[Any]) -> torch.Tensor:
-    if array.dtype == bf16_arrays.PLAIN:
+    if array.dtype == BF16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

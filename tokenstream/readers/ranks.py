@@ -1,7 +1,6 @@
 """Which rank this process is. Looked up at each use, since a process group may come later."""
 
 import os
-from collections import Counter
 from typing import Any
 
 import torch.distributed as dist
@@ -9,8 +8,6 @@ from torch.utils.data import get_worker_info
 
 from tokenstream.arguments import whole_number
 from tokenstream.plan.lanes import Ranks
-
-_proposals: Counter[str] = Counter()
 
 
 class RankFinder:
@@ -28,7 +25,7 @@ class RankFinder:
 
     def find(self, *, need_rank: bool = True) -> Ranks:
         inherited = self._from_parent if get_worker_info() else None
-        if ranks := self._given or self.from_trainer or _from_process_group() or inherited:
+        if ranks := self._given or self.from_trainer or process_group_ranks() or inherited:
             return ranks
         world_size = int(os.environ.get("WORLD_SIZE") or 1)
         if world_size == 1 or not need_rank:
@@ -43,23 +40,10 @@ class RankFinder:
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group of its own.
-        return {**self.__dict__, "_from_parent": _from_process_group()}
+        return {**self.__dict__, "_from_parent": process_group_ranks()}
 
 
-def can_agree() -> bool:
-    return get_worker_info() is None and _from_process_group() is not None
-
-
-def agree(topic: str, proposal: bytes) -> bytes:
-    """The first proposal that any rank made on `topic`. No rank waits for another."""
-    _proposals[topic] += 1
-    store = dist.distributed_c10d._get_default_store()
-    return bytes(
-        store.compare_set(f"tokenstream/{topic}/{_proposals[topic]}", "", proposal.decode())
-    )
-
-
-def _from_process_group() -> Ranks | None:
+def process_group_ranks() -> Ranks | None:
     if dist.is_available() and dist.is_initialized():
         return Ranks(dist.get_rank(), dist.get_world_size())
     return None

@@ -1,6 +1,5 @@
 """Whole samples, as WebDataset gives them, from any shards and with no index needed."""
 
-import json
 import logging
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,22 +8,23 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from tokenstream.arguments import whole_number
+from tokenstream.arguments import seed_if, whole_number
 from tokenstream.catalog.catalog import Run
 from tokenstream.catalog.listing import Shard, list_source
 from tokenstream.catalog.runs import SKIPPABLE, FetchedRun, RunReader
 from tokenstream.catalog.scanning import SampleStream
 from tokenstream.catalog.skipping import DEFAULT_MAX_SKIPPED, SkipPolicy
 from tokenstream.catalog.source import Location, Source, source_spec
-from tokenstream.errors import DataError
 from tokenstream.formats.bf16 import arrays as bf16_arrays
 from tokenstream.formats.bf16.container import Profile
 from tokenstream.formats.index.manifest import digest
 from tokenstream.formats.samples import decode as members
 from tokenstream.formats.samples.describe import describe
 from tokenstream.plan.shuffle import permutation
-from tokenstream.readers.base import Dataset, to_tensor, worker_slot
-from tokenstream.readers.ranks import agree, can_agree
+from tokenstream.readers.agreement import Agreement
+from tokenstream.readers.base import Dataset, EpochSetting, to_tensor, worker_slot
+from tokenstream.readers.ranks import RankFinder
+from tokenstream.runtime.counters import Counters
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
 
@@ -79,31 +79,28 @@ class SampleDataset(Dataset[dict[str, Any]]):
         max_skipped: int = DEFAULT_MAX_SKIPPED,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(
-            shuffle=shuffle,
-            seed=seed,
-            rank=rank,
-            world_size=world_size,
-            process_group=process_group,
-        )
+        super().__init__(RankFinder(rank, world_size, process_group), EpochSetting())
+        self._seed = seed_if(shuffle, seed)
+        counters = Counters()
         self._source = source_spec(source, storage_options)
         self._buffer_size = whole_number(shuffle_buffer, "shuffle_buffer", 1)
         self._decode = decode
         self._decoders = [
             _decoder(d) for d in ([decoders] if isinstance(decoders, str) else decoders)
         ]
-        self._policy = SkipPolicy(on_error, max_skipped, self._counters)
-        self._storage = Storage(self._source.storage_options, counters=self._counters)
+        self._policy = SkipPolicy(on_error, max_skipped, counters)
+        self._storage = Storage(self._source.storage_options, counters=counters)
         self._items, growing = list_source(self._source.urls, self._storage)
-        self._agreed = not growing
+        self._agreement = Agreement()
+        self._agreement.is_reached = not growing
         self._agree_with_ranks()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self._agree_with_ranks()
-        epoch, ranks, worker = self._epoch, self._ranks.find(), worker_slot()
+        epoch, ranks, worker = self._epoch.get(), self._ranks.find(), worker_slot()
         units = list(self._units(epoch))
         samples = self._read(_share(_share(units, *ranks), *worker))
-        if self._shuffle:
+        if self._seed is not None:
             seed = f"{self._seed}/{epoch}/{ranks.rank}/{worker[0]}"
             samples = _shuffled(samples, self._buffer_size, random.Random(seed))
         raw = None
@@ -121,17 +118,15 @@ class SampleDataset(Dataset[dict[str, Any]]):
             )
 
     def _agree_with_ranks(self) -> None:
-        if self._agreed or not can_agree() or self._ranks.find().world_size == 1:
-            return
-        proposal = json.dumps([urls.redact(item.url) for item in self._items]).encode()
-        names = json.loads(agree(f"samples/{digest(self._source.urls)}", proposal))
-        known = {urls.redact(item.url): item for item in self._items}
-        if not known.keys() >= set(names):
-            items = list_source(self._source.urls, self._storage).items
-            known = {urls.redact(item.url): item for item in items}
-        if missing := [name for name in names if name not in known]:
-            raise DataError(f"Another rank sees {missing[0]}, and this one does not. Copy it here.")
-        self._items, self._agreed = [known[name] for name in names], True
+        if self._agreement.is_due(self._ranks.find(need_rank=False)):
+            self._items = self._agreement.on_listing(
+                self._items,
+                topic=f"samples/{digest(self._source.urls)}",
+                name_of=lambda item: urls.redact(item.url),
+                list_again=lambda: list_source(self._source.urls, self._storage).items,
+                label=self._source.name,
+            )
+            self._agreement.is_reached = True
 
     def _units(self, epoch: int) -> Iterator[_Unit]:
         groups: list[list[Run | str]] = []
@@ -141,7 +136,8 @@ class SampleDataset(Dataset[dict[str, Any]]):
                 continue
             runs: list[Run | str] = [Run(item, n) for n in range(len(item.entry["runs"]["size"]))]
             groups += [runs] if item.entry["container"] == "stream" else [[run] for run in runs]
-        order = permutation(len(groups), self._seed, epoch) if self._shuffle else range(len(groups))
+        count = len(groups)
+        order = range(count) if self._seed is None else permutation(count, self._seed, epoch)
         return (_Unit(what) for number in order for what in groups[number])
 
     def _read(self, units: list[_Unit]) -> Iterator[_Raw]:

@@ -12,7 +12,7 @@ class Counters:
     _totals: dict[str, float]
 
     def __init__(self) -> None:
-        self._reset()
+        self.reset()
         _live_counters.add(self)
 
     def add(self, name: str, amount: float = 1) -> None:
@@ -29,7 +29,7 @@ class Counters:
             totals, self._totals = self._totals, {}
         return totals
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         self._lock = threading.Lock()
         self._totals = {}
 
@@ -42,7 +42,7 @@ _live_counters: "weakref.WeakSet[Counters]" = weakref.WeakSet()
 
 def _reset_counters() -> None:
     for counters in _live_counters:
-        counters._reset()
+        counters.reset()
 
 
 if hasattr(os, "register_at_fork"):

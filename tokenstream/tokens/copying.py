@@ -1,4 +1,4 @@
-"""The hot path: copying one field's values from decompressed blocks to their places on a tape."""
+"""The hot path: copying one field's values from decompressed blocks to their places on a buffer."""
 
 import math
 from typing import Any, Literal, NamedTuple
@@ -11,13 +11,13 @@ from tokenstream.errors import DataError
 from tokenstream.formats.index.table import Arrays, Integers
 from tokenstream.formats.samples.describe import load_field
 from tokenstream.tokens.documents import WHOLE, Documents, shape_of, take
-from tokenstream.tokens.spec import Reading
+from tokenstream.tokens.spec import TokenSpec
 
 Role = Literal["tokens", "mask", "extra"]
 
 
 class Moves(NamedTuple):
-    """Values `start` to `stop` of each document go to `target` on the tape. In stored order."""
+    """Values `start` to `stop` of each document go to `target` on the buffer. In stored order."""
 
     document: Integers
     start: Integers
@@ -34,10 +34,10 @@ class Copier:
         run: FetchedRun,
         documents: Documents,
         moves: Moves,
-        reading: Reading,
+        spec: TokenSpec,
     ) -> None:
         self._out, self._field, self._role, self._run = out, field, role, run
-        self._documents, self._reading = documents, reading
+        self._documents, self._reading = documents, spec
         self._bytes = out.reshape(-1).view(np.uint8).data
         self._decoded: tuple[int, NDArray[Any]] = (-1, out)
         self._arrays = take(documents.arrays, moves.document)
@@ -45,11 +45,11 @@ class Copier:
             self._arrays, moves = self._beside_tokens(self._arrays, moves)
         table = run.table
 
-        # A value that is stored as the tape holds it is copied as bytes, without NumPy.
+        # A value that is stored as the buffer holds it is copied as bytes, without NumPy.
         alike = (out.dtype, np.dtype(bool)) if role == "mask" else (out.dtype,)
         raw = np.array([k.storage == "raw" and k.numpy_dtype in alike for k in table.kinds], bool)
         direct = raw[self._arrays.kind] & (documents.item[moves.document] == WHOLE)
-        direct &= reading.codebooks is None or role == "extra"
+        direct &= spec.codebooks is None or role == "extra"
         width, block = out.strides[0], table.sample_block[self._arrays.sample]
         source, target = self._arrays.offset + moves.start * width, moves.target * width
         size = (moves.stop - moves.start) * width
@@ -82,7 +82,7 @@ class Copier:
 
     def _shaped(self, array: NDArray[Any], document: int) -> NDArray[Any]:
         """The array with one entry for each of the document's tokens on its first axis."""
-        documents, reading = self._documents, self._reading
+        documents, spec = self._documents, self._reading
         if self._role == "extra":
             return array
         if self._role == "mask":
@@ -91,14 +91,14 @@ class Copier:
             )
         if (item := documents.item[document]) != WHOLE:
             array = array[item]
-        if reading.codebooks is None:
+        if spec.codebooks is None:
             return array.reshape(-1)
-        count, offsets = documents.codebooks[document], reading.codebook_offsets
+        count, offsets = documents.codebooks[document], spec.codebook_offsets
         frames = array.reshape(count, array.shape[-1]).T
         if self._role == "tokens":
             frames = frames.astype(np.int64)
             frames += np.arange(count) * offsets if isinstance(offsets, int) else np.array(offsets)
-        return frames if reading.codebooks == "stack" else frames.reshape(-1)
+        return frames if spec.codebooks == "stack" else frames.reshape(-1)
 
     def _beside_tokens(self, tokens: Arrays, moves: Moves) -> tuple[Arrays, Moves]:
         """This field's array for each move, once it is known to line up with the tokens."""

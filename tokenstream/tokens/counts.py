@@ -26,62 +26,62 @@ from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import urls
 from tokenstream.storage.cache import derived
 from tokenstream.tokens.documents import find_documents
-from tokenstream.tokens.spec import Reading
+from tokenstream.tokens.spec import TokenSpec
 
 _CACHE_VERSION = 1
 _WORTH_A_PROGRESS_BAR = 1_000_000  # samples
 
 
-class Survey(NamedTuple):
+class SourceCounts(NamedTuple):
     runs: Runs
     packing: Packing | None
     # documents, overlong_documents, overlong_tokens, longest, missing_samples, stacked_codebooks
     counts: Counter[str]
 
 
-class _RunSurvey(NamedTuple):
+class _RunCounts(NamedTuple):
     lengths: Integers
     counts: Counter[str]
     longest: int
     codebooks: set[int]
 
 
-def survey(
-    catalog: Catalog, reading: Reading, reader: RunReader, window_size: int, seed: Seed
-) -> Survey:
-    if _manifest_suffices(catalog, reading):
+def count_source(
+    catalog: Catalog, spec: TokenSpec, reader: RunReader, window_size: int, seed: Seed
+) -> SourceCounts:
+    if _manifest_suffices(catalog, spec):
         documents = catalog.run_column("samples")
-        tokens = _field_values(catalog, reading.field) + documents * reading.added_tokens
+        tokens = _field_values(catalog, spec.field) + documents * spec.added_tokens
         counts = Counter(documents=int(documents.sum()))
-        return Survey(_runs(catalog, reading, tokens, documents), None, counts)
-    options = [reading.identity(), reading.seq_len, reading.skip_missing, window_size, seed]
+        return SourceCounts(_runs(catalog, spec, tokens, documents), None, counts)
+    options = [spec.identity(), spec.seq_len, spec.skip_missing, window_size, seed]
     key = digest([_CACHE_VERSION, position.VERSION, catalog.digest, *options])
     with derived.lock(key):
         if (found := _decode(derived.load(f"plans/{key}.npz"))) is None:
-            found = _from_indexes(catalog, reading, reader, window_size, seed)
+            found = _from_indexes(catalog, spec, reader, window_size, seed)
             derived.store(f"plans/{key}.npz", _encode(found))
     return found
 
 
-def _manifest_suffices(catalog: Catalog, reading: Reading) -> bool:
+def _manifest_suffices(catalog: Catalog, spec: TokenSpec) -> bool:
     def every_sample_is_one_document(shard: Shard) -> bool:
-        summary, samples = shard.entry["fields"].get(reading.field), shard.entry["runs"]["samples"]
+        summary, samples = shard.entry["fields"].get(spec.field), shard.entry["runs"]["samples"]
         return not samples or bool(
             summary and summary["flat"] and summary["samples"] == sum(samples)
         )
 
     return (
-        (reading.packing, reading.overlong) == ("concat", "split")
-        and not (reading.filter or reading.codebooks)
+        (spec.packing, spec.overlong) == ("concat", "split")
+        and not (spec.filter or spec.codebooks)
         and all(map(every_sample_is_one_document, catalog.shards))
     )
 
 
 def _from_indexes(
-    catalog: Catalog, reading: Reading, reader: RunReader, window_size: int, seed: Seed
-) -> Survey:
-    def survey_shard(shard: Shard) -> list[_RunSurvey]:
-        return list(_survey_runs(shard, reading, reader))
+    catalog: Catalog, spec: TokenSpec, reader: RunReader, window_size: int, seed: Seed
+) -> SourceCounts:
+    def count_shard(shard: Shard) -> list[_RunCounts]:
+        return list(_count_runs(shard, spec, reader))
 
     lengths, tokens, documents = [], [], []
     counts: Counter[str] = Counter()
@@ -89,9 +89,9 @@ def _from_indexes(
     show = catalog.run_column("samples").sum() >= _WORTH_A_PROGRESS_BAR
     threads = 1 if urls.is_local(catalog.shards[0].url) else 8
     with progress_bar("Planning", len(catalog.shards), show=bool(show)) as advance:
-        for shard_runs in prefetch_map(survey_shard, catalog.shards, threads=threads):
+        for shard_runs in prefetch_map(count_shard, catalog.shards, threads=threads):
             for run in shard_runs:
-                if reading.packing == "best_fit":
+                if spec.packing == "best_fit":
                     lengths.append(run.lengths.astype(np.min_scalar_type(run.longest)))
                 tokens.append(run.lengths.sum())
                 documents.append(len(run.lengths))
@@ -99,32 +99,32 @@ def _from_indexes(
                 counts["longest"] = max(counts["longest"], run.longest)
                 codebooks |= run.codebooks
             advance(1)
-    if reading.codebooks == "stack":
+    if spec.codebooks == "stack":
         if len(codebooks) > 1:
             raise DataError(
-                f"{reading.field!r} has {sorted(codebooks)} codebooks in different samples, which "
+                f"{spec.field!r} has {sorted(codebooks)} codebooks in different samples, which "
                 "cannot be stacked. Select one kind with where=, or use codebooks='interleave'."
             )
         counts["stacked_codebooks"] = max(codebooks, default=1)
     width = counts["stacked_codebooks"] or 1
-    runs = _runs(catalog, reading, np.array(tokens, np.int64), np.array(documents, np.int64), width)
-    if reading.packing != "best_fit":
-        return Survey(runs, None, counts)
-    return Survey(runs, plan_windows(runs, lengths, reading.seq_len, window_size, seed), counts)
+    runs = _runs(catalog, spec, np.array(tokens, np.int64), np.array(documents, np.int64), width)
+    if spec.packing != "best_fit":
+        return SourceCounts(runs, None, counts)
+    return SourceCounts(runs, plan_windows(runs, lengths, spec.seq_len, window_size, seed), counts)
 
 
-def _survey_runs(shard: Shard, reading: Reading, reader: RunReader) -> Iterator[_RunSurvey]:
+def _count_runs(shard: Shard, spec: TokenSpec, reader: RunReader) -> Iterator[_RunCounts]:
     for table in reader.tables(shard):
-        documents = find_documents(table, reading, urls.redact(shard.url))
-        full = documents.stored + reading.added_tokens
+        documents = find_documents(table, spec, urls.redact(shard.url))
+        full = documents.stored + spec.added_tokens
         counts = Counter(
             documents=len(full),
-            overlong_documents=int(np.count_nonzero(full > reading.seq_len)),
+            overlong_documents=int(np.count_nonzero(full > spec.seq_len)),
             overlong_tokens=int((full - documents.length).sum()),
             missing_samples=documents.missing,
         )
         codebooks = set(np.unique(documents.codebooks).tolist())
-        yield _RunSurvey(documents.length, counts, int(full.max(initial=0)), codebooks)
+        yield _RunCounts(documents.length, counts, int(full.max(initial=0)), codebooks)
 
 
 def _field_values(catalog: Catalog, field: str) -> Integers:
@@ -133,12 +133,12 @@ def _field_values(catalog: Catalog, field: str) -> Integers:
 
 
 def _runs(
-    catalog: Catalog, reading: Reading, tokens: Integers, documents: Integers, width: int = 1
+    catalog: Catalog, spec: TokenSpec, tokens: Integers, documents: Integers, width: int = 1
 ) -> Runs:
     payload, samples = catalog.run_column("payload"), catalog.run_column("samples")
     # A window's runs are all fetched at once, so even one that gives little has a floor.
     selected = np.maximum(payload * np.minimum(documents, samples) // samples, payload // 4)
-    memory = np.maximum(selected, tokens * width * _bytes_per_token(catalog, reading))
+    memory = np.maximum(selected, tokens * width * _bytes_per_token(catalog, spec))
     in_order = np.array([shard.entry["container"] == "stream" for shard in catalog.shards], bool)
     group = np.where(
         in_order[catalog.run_shard], catalog.first_run[catalog.run_shard], np.arange(len(tokens))
@@ -146,26 +146,26 @@ def _runs(
     return Runs(tokens, memory, group)
 
 
-def _bytes_per_token(catalog: Catalog, reading: Reading) -> int:
-    summaries = [shard.entry["fields"].get(reading.field) for shard in catalog.shards]
+def _bytes_per_token(catalog: Catalog, spec: TokenSpec) -> int:
+    summaries = [shard.entry["fields"].get(spec.field) for shard in catalog.shards]
     stored = max(int(dtype[2:]) for summary in summaries if summary for dtype in summary["dtypes"])
-    largest = max(reading.bos_id or 0, reading.eos_id or 0)
-    widened = reading.token_offset or reading.codebook_offsets or largest >> 16
+    largest = max(spec.bos_id or 0, spec.eos_id or 0)
+    widened = spec.token_offset or spec.codebook_offsets or largest >> 16
     return max(stored, 4 if widened else 2)
 
 
-def _encode(found: Survey) -> bytes:
+def _encode(found: SourceCounts) -> bytes:
     arrays = [("counts", np.frombuffer(json.dumps(found.counts).encode(), np.uint8))]
     for name, part in (("runs", found.runs), ("packing", found.packing)):
         arrays += [(f"{name}_{column}", a) for column, a in part._asdict().items()] if part else []
     return npy.write_npz(arrays)
 
 
-def _decode(data: bytes | None) -> Survey | None:
+def _decode(data: bytes | None) -> SourceCounts | None:
     with suppress(DataError, KeyError):
         arrays = {name: a.load("") for name, a in npy.read_npz(data or b"", "").items()}
         runs = Runs(*(arrays[f"runs_{column}"] for column in Runs._fields))
         packed = "packing_rows" in arrays
         packing = Packing(*(arrays[f"packing_{c}"] for c in Packing._fields)) if packed else None
-        return Survey(runs, packing, Counter(json.loads(arrays["counts"].tobytes())))
+        return SourceCounts(runs, packing, Counter(json.loads(arrays["counts"].tobytes())))
     return None

@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenstream.errors import DataError
+from tokenstream.formats import layouts
 from tokenstream.formats.index.table import Arrays, Integers, RunTable
-from tokenstream.tokens.spec import Reading
+from tokenstream.tokens.spec import TokenSpec
 
 WHOLE = -1
 
@@ -21,36 +22,36 @@ class Documents(NamedTuple):
     missing: int  # samples that were passed over for lack of the field
 
 
-def find_documents(table: RunTable, reading: Reading, where: str) -> Documents:
+def find_documents(table: RunTable, spec: TokenSpec, label: str) -> Documents:
     wanted = np.ones(table.sample_count, bool)
-    if reading.filter:
+    if spec.filter:
         pairs = zip(table.keys, table.meta, strict=True)
-        wanted[:] = [reading.filter.keeps(key, meta, where) for key, meta in pairs]
-    arrays = table.arrays(reading.field)
-    if reading.filter:
+        wanted[:] = [spec.filter.keeps(key, meta, label) for key, meta in pairs]
+    arrays = table.arrays(spec.field)
+    if spec.filter:
         arrays = take(arrays, wanted[arrays.sample])
-    if (missing := int(wanted.sum()) - len(arrays.sample)) and not reading.skip_missing:
+    if (missing := int(wanted.sum()) - len(arrays.sample)) and not spec.skip_missing:
         wanted[arrays.sample] = False
         raise DataError(
-            f"{where}: the sample {table.keys[wanted.argmax()]!r} has no array {reading.field!r} "
+            f"{label}: the sample {table.keys[wanted.argmax()]!r} has no array {spec.field!r} "
             "of numbers. To pass over such samples, use Source(..., skip_missing=True)."
         )
 
     item, codebooks = np.full(len(arrays.sample), WHOLE), arrays.shape[:, :-1].prod(axis=1)
-    if (codebooks != 1).any() or reading.codebooks:
-        arrays, item, codebooks = _unfold(table, arrays, reading, where)
-    stored = arrays.shape[:, -1] * (codebooks if reading.codebooks == "interleave" else 1)
-    if reading.packing == "prepacked" and (wrong := stored != reading.seq_len).any():
+    if (codebooks != 1).any() or spec.codebooks:
+        arrays, item, codebooks = _unfold(table, arrays, spec, label)
+    stored = arrays.shape[:, -1] * (codebooks if spec.codebooks == "interleave" else 1)
+    if spec.packing == "prepacked" and (wrong := stored != spec.seq_len).any():
         raise DataError(
-            f"{where}: {table.keys[arrays.sample[wrong.argmax()]]!r} is a packed row of "
-            f"{stored[wrong.argmax()]} tokens, but seq_len is {reading.seq_len}. Use that seq_len "
+            f"{label}: {table.keys[arrays.sample[wrong.argmax()]]!r} is a packed row of "
+            f"{stored[wrong.argmax()]} tokens, but seq_len is {spec.seq_len}. Use that seq_len "
             "to keep the rows whole, or packing='concat' to cut them anew."
         )
-    length = stored + reading.added_tokens
-    if reading.overlong == "truncate":
-        length = np.minimum(length, reading.seq_len)
-    elif reading.overlong == "drop":
-        length = np.where(length > reading.seq_len, 0, length)
+    length = stored + spec.added_tokens
+    if spec.overlong == "truncate":
+        length = np.minimum(length, spec.seq_len)
+    elif spec.overlong == "drop":
+        length = np.where(length > spec.seq_len, 0, length)
     return Documents(arrays, item, codebooks, stored, length, missing)
 
 
@@ -63,28 +64,25 @@ def shape_of(table: RunTable, arrays: Arrays, row: int) -> tuple[int, ...]:
 
 
 def _unfold(
-    table: RunTable, arrays: Arrays, reading: Reading, where: str
+    table: RunTable, arrays: Arrays, spec: TokenSpec, label: str
 ) -> tuple[Arrays, Integers, Integers]:
     """Make a document of each item on a batch axis, and count its codebooks."""
     rows, items, counts = [], [], []
     for row, sample in enumerate(arrays.sample.tolist()):
         shape, meta = shape_of(table, arrays, row), table.meta[sample]
-        batched = reading.batch_axis
-        if batched is None:
-            batched = "codec_name" in meta and meta.get("batch_size") == shape[0]
-        batched = batched and len(shape) > 1
+        batched = layouts.has_batch_axis(shape, meta, spec.batch_axis)
         leading = [size for size in shape[batched:-1] if size != 1]
         count = leading[0] if leading else 1
-        offsets = reading.codebook_offsets
-        if len(leading) > 1 or (count != 1 and not reading.codebooks):
+        offsets = spec.codebook_offsets
+        if len(leading) > 1 or (count != 1 and not spec.codebooks):
             raise DataError(
-                f"{where}: {reading.field!r} of the sample {table.keys[sample]!r} has the shape "
+                f"{label}: {spec.field!r} of the sample {table.keys[sample]!r} has the shape "
                 f"{shape}. Say how to read it with Source(..., codebooks='interleave' or 'stack'), "
                 "and batch_axis=True if its first axis counts documents."
             )
         if isinstance(offsets, tuple) and len(offsets) != count:
             raise DataError(
-                f"{where}: the sample {table.keys[sample]!r} has {count} codebooks, but "
+                f"{label}: the sample {table.keys[sample]!r} has {count} codebooks, but "
                 f"codebook_offsets has {len(offsets)} entries. Give one for each."
             )
         for item in range(shape[0]) if batched else [WHOLE]:

@@ -1,4 +1,4 @@
-"""How one source is read as tokens, once every "auto" has been settled against its catalog."""
+"""How one source is read as tokens, once every "auto" has been resolved against its catalog."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from tokenstream.catalog.catalog import Catalog
 from tokenstream.catalog.filters import Filter
 from tokenstream.catalog.source import SourceSpec, SpecialId
 from tokenstream.errors import DataError
+from tokenstream.formats import layouts
 from tokenstream.formats.index.manifest import FieldSummary
 
 PACKINGS = ("auto", "concat", "best_fit", "prepacked")
@@ -27,7 +28,7 @@ class PackOptions:
 
 
 @dataclass(frozen=True)
-class Reading:
+class TokenSpec:
     seq_len: int
     packing: str
     overlong: str
@@ -65,7 +66,7 @@ class Reading:
         }
 
 
-def settle(source: SourceSpec, catalog: Catalog, options: PackOptions) -> Reading:
+def resolve(source: SourceSpec, catalog: Catalog, options: PackOptions) -> TokenSpec:
     fields = field_summaries(catalog)
     mask_field = source.mask_field
     if mask_field == "loss_mask" and mask_field not in fields:
@@ -81,13 +82,13 @@ def settle(source: SourceSpec, catalog: Catalog, options: PackOptions) -> Readin
 
     packing, overlong = options.packing, options.overlong
     if packing == "auto":
-        prepacked = all(shard.entry["layout"] == "packed_json" for shard in catalog.shards)
-        packing = "prepacked" if prepacked else "best_fit" if mask_field else "concat"
+        packing = "best_fit" if mask_field else "concat"
+        packing = "prepacked" if holds_packed_rows(catalog) else packing
     if overlong == "auto":
         overlong = "error" if mask_field and packing == "best_fit" else "split"
     bos_id = _special_id("bos_id", source.bos_id, options.bos_id, source, catalog)
     eos_id = _special_id("eos_id", source.eos_id, options.eos_id, source, catalog)
-    return Reading(
+    return TokenSpec(
         seq_len=options.seq_len,
         packing=packing,
         overlong=overlong,
@@ -106,6 +107,9 @@ def settle(source: SourceSpec, catalog: Catalog, options: PackOptions) -> Readin
     )
 
 
+settle = resolve
+
+
 def field_summaries(catalog: Catalog) -> dict[str, list[FieldSummary]]:
     """Each array's summaries, from the shards that have it."""
     fields: dict[str, list[FieldSummary]] = {}
@@ -115,12 +119,16 @@ def field_summaries(catalog: Catalog) -> dict[str, list[FieldSummary]]:
     return fields
 
 
+def holds_packed_rows(catalog: Catalog) -> bool:
+    return all(shard.entry["layout"] == layouts.PACKED_JSON for shard in catalog.shards)
+
+
 def find_token_field(name: str, catalog: Catalog, taken: Collection[str | None] = ()) -> str:
     fields = field_summaries(catalog)
     if len(named := catalog.info_values("field")) == 1 and named[0] in fields:
         return str(named[0])
-    if "input_ids" in fields and all(s.entry["layout"] == "packed_json" for s in catalog.shards):
-        return "input_ids"
+    if layouts.PACKED_IDS in fields and holds_packed_rows(catalog):
+        return layouts.PACKED_IDS
     candidates = [
         field
         for field, summaries in fields.items()

@@ -5,7 +5,7 @@ import pytest
 
 import tokenstream as ts
 from tests.support.streams import write
-from tokenstream.plan.mixing import Picker
+from tokenstream.plan.mixing import Mixer
 
 
 def numbered(folder, first, count, length=8):
@@ -97,17 +97,17 @@ def test_each_source_keeps_its_own_end_token_and_offset(tmp_path):
 def test_counting_a_sources_rows_equals_dealing_them(seed):
     rng = np.random.default_rng(seed)
     lanes, stop = int(rng.integers(1, 20)), 700
-    picker = Picker(rng.random(4).tolist(), lanes)
+    mixer = Mixer(rng.random(4).tolist(), lanes)
     for lane in range(lanes):
-        dealt = Counter(picker.source(row) for row in range(lane, stop, lanes))
-        assert [picker.count(s, stop, lane) for s in range(4)] == [dealt[s] for s in range(4)]
+        dealt = Counter(mixer.source(row) for row in range(lane, stop, lanes))
+        assert [mixer.count(s, stop, lane) for s in range(4)] == [dealt[s] for s in range(4)]
 
 
 @pytest.mark.parametrize("lanes", [1, 2, 3, 8, 16, 24, 64, 89, 256, 1024])
 def test_shares_hold_within_a_point_for_any_lanes(lanes):
     weights = np.random.default_rng(lanes).dirichlet(np.ones(20))
-    picker = Picker(weights.tolist(), lanes)
-    counts = np.cumsum(np.eye(20)[[picker.source(row) for row in range(20_000)]], axis=0)
+    mixer = Mixer(weights.tolist(), lanes)
+    counts = np.cumsum(np.eye(20)[[mixer.source(row) for row in range(20_000)]], axis=0)
     assert np.abs((counts[1000:] - counts[:-1000]) / 1000 - weights).max() <= 0.01
 
 

@@ -4,36 +4,27 @@ from __future__ import annotations
 
 import logging
 import math
-from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any, Literal
 
-import numpy as np
-import xxhash
-
-from tokenstream.arguments import whole_number
-from tokenstream.audio.opening import check_clips, open_clips
-from tokenstream.audio.sources import ClipSource, WebDatasetSource
-from tokenstream.catalog import snapshots
-from tokenstream.catalog.catalog import Catalog
+from tokenstream.arguments import optional_count, whole_number
+from tokenstream.audio.sources import open_clips
 from tokenstream.catalog.skipping import DEFAULT_MAX_SKIPPED, SkipPolicy
 from tokenstream.catalog.source import Location, Mix, Source
-from tokenstream.errors import DataError, require
-from tokenstream.formats.index.manifest import digest
-from tokenstream.plan.buckets import BucketPlan, draws_for
-from tokenstream.plan.lanes import Ranks, Steps
-from tokenstream.plan.position import Identity
-from tokenstream.readers.audio.assembly import AudioAssembler, Pick, Recipe, Transform, encoder
+from tokenstream.errors import require
+from tokenstream.readers.audio.assembly import Recipe, Transform, encoder
 from tokenstream.readers.audio.batch import AudioBatch
-from tokenstream.readers.ranks import agree, can_agree
-from tokenstream.readers.stream import PlannedDataset
+from tokenstream.readers.audio.stream import AudioOptions, AudioStream
+from tokenstream.readers.dataset import StreamDataset
+from tokenstream.readers.ranks import RankFinder
+from tokenstream.readers.reader import Reader
+from tokenstream.runtime.counters import Counters
 
-_MICROSECONDS = 1_000_000  # The plan counts in integers, which every machine rounds alike.
 _log = logging.getLogger("tokenstream")
 
 
-class AudioDataset(PlannedDataset[AudioBatch]):
+class AudioDataset(StreamDataset[AudioBatch]):
     """Batches of mono clips with their text. One row of its stream is one batch.
 
     The manifests are read, and the tars indexed if need be, when the data set is made.
@@ -88,45 +79,40 @@ class AudioDataset(PlannedDataset[AudioBatch]):
         threads: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(
-            batch_size=1,
-            shuffle=shuffle,
-            seed=seed,
-            drop_last=drop_last,
-            lanes=1,  # Clips are fetched one by one, so no order is cheaper than another.
-            rank=rank,
-            world_size=world_size,
-            process_group=process_group,
-        )
         require("soundfile", "audio")
-        self._batch_seconds = _seconds(batch_seconds, "batch_seconds")
-        self._shortest = _seconds(min_duration, "min_duration") if min_duration else None
-        self._longest = None
-        if max_duration not in (None, math.inf):
-            self._longest = _seconds(max_duration, "max_duration")
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of (samples, seed), not {transform!r}")
-        self._epoch_clips = epoch_clips
-        if epoch_clips is not None:
-            self._epoch_clips = whole_number(epoch_clips, "epoch_clips", 1)
-        self._recipe = Recipe(
-            sample_rate=whole_number(sample_rate, "sample_rate", 1),
-            encode=None if tokenizer is None else encoder(tokenizer),
-            transform=transform,
-            pad_id=whole_number(pad_id, "pad_id", -(2**63)),
-            threads=None if threads is None else whole_number(threads, "threads", 1),
+        ranks, counters = RankFinder(rank, world_size, process_group), Counters()
+        has_longest = max_duration not in (None, math.inf)
+        options = AudioOptions(
+            batch_seconds=_seconds(batch_seconds, "batch_seconds"),
+            min_duration=_seconds(min_duration, "min_duration") if min_duration else None,
+            max_duration=_seconds(max_duration, "max_duration") if has_longest else None,
+            epoch_clips=optional_count(epoch_clips, "epoch_clips"),
+            shuffle=bool(shuffle),
+            seed=whole_number(seed, "seed", -(2**63)),
+            recipe=Recipe(
+                sample_rate=whole_number(sample_rate, "sample_rate", 1),
+                encode=None if tokenizer is None else encoder(tokenizer),
+                transform=transform,
+                pad_id=whole_number(pad_id, "pad_id", -(2**63)),
+                threads=optional_count(threads, "threads"),
+            ),
+            policy=SkipPolicy(on_error, max_skipped, counters, "clips"),
+            counters=counters,
         )
-        self._policy = SkipPolicy(on_error, max_skipped, self._counters, "clips")
-        sources, self._tree = open_clips(
+        sources, weights = open_clips(
             source,
             {"manifest": manifest, "tars": tars, "input_cfg": input_cfg},
             text_field=text_field,
-            skip=self._policy.skips,
+            skip=options.policy.skips,
             storage_options=storage_options,
-            counters=self._counters,
+            counters=counters,
         )
-        self._agreed = False
-        self._use(sources)
+        stream = AudioStream(options, sources, weights)
+        super().__init__(
+            Reader(stream, batch_size=1, drop_last=drop_last, ranks=ranks, counters=counters)
+        )
         if len(sources) > 1:
             for line in self.summary():
                 _log.info("%(name)s: %(share).3f of the clips, %(repeats).2f times an epoch", line)
@@ -135,149 +121,7 @@ class AudioDataset(PlannedDataset[AudioBatch]):
         """For each source: its `name`, `clips`, `hours`, `share` of an epoch's clips, and
         `repeats`, which is how many times an epoch reads it.
         """
-        return [
-            {
-                "name": source.name,
-                "clips": len(kept),
-                "hours": float(source.table.durations[kept].sum()) / 3600,
-                "share": draws / sum(self._draws),
-                "repeats": draws / (len(kept) or 1),
-            }
-            for source, kept, draws in zip(self._sources, self._kept, self._draws, strict=True)
-        ]
-
-    def _use(self, sources: list[ClipSource]) -> None:
-        kept = [self._within_limits(source) for source in sources]
-        sizes = draws = [len(clips) for clips in kept]
-        weighted = self._tree.is_weighted()
-        shares = self._tree.shares(sizes)
-        for source, size, share in zip(sources, sizes, shares, strict=True):
-            if not size and ((weighted and share) or not any(sizes)):
-                raise DataError(self._why_empty(source))
-        if weighted or self._epoch_clips:
-            draws = draws_for(shares, self._epoch_clips or sum(sizes))
-        lengths = [
-            np.maximum(1, np.round(source.table.durations[clips] * _MICROSECONDS)).astype(np.int64)
-            for source, clips in zip(sources, kept, strict=True)
-        ]
-        self._plan = BucketPlan(lengths, max(1, round(self._batch_seconds * _MICROSECONDS)), draws)
-        self._sources, self._kept, self._draws = sources, kept, draws
-        self._revision += 1
-
-    def _within_limits(self, source: ClipSource) -> Any:
-        """The numbers of the source's clips that pass the duration filter."""
-        durations = source.table.durations
-        passes = (durations >= (self._shortest or 0)) & (durations <= (self._longest or math.inf))
-        if len(overlong := np.flatnonzero(passes & (durations > self._batch_seconds))):
-            longest = source.table.clip(int(overlong[durations[overlong].argmax()]))
-            raise DataError(
-                f"{len(overlong):,} clips of {source.name} are longer than batch_seconds="
-                f"{self._batch_seconds:g}; {longest.key!r} has {longest.duration:g} s. Raise "
-                "batch_seconds, or leave them out with max_duration."
-            )
-        return np.flatnonzero(passes).astype(np.min_scalar_type(len(durations)))
-
-    def _why_empty(self, source: ClipSource) -> str:
-        if not len(durations := source.table.durations):
-            causes = [f"{count:,} {name}" for name, count in source.table.counts.items() if count]
-            return f"{source.name} has no clips to read ({', '.join(causes) or 'it is empty'})."
-        return (
-            f"No clip of {source.name} is within min_duration={self._shortest} and max_duration="
-            f"{self._longest}: they last from {durations.min():g} to {durations.max():g} s."
-        )
-
-    def _epoch_rows(self) -> int:
-        return len(self._plan)
-
-    def _identity(self) -> Identity:
-        options = {
-            "batch_seconds": self._batch_seconds,
-            "min_duration": self._shortest,
-            "max_duration": self._longest,
-        }
-        sources = zip(self._sources, self._draws, strict=True)
-        return Identity(options, [s.identity() | {"epoch_clips": n} for s, n in sources])
-
-    def _batches(self, epoch: int, steps: Steps) -> Generator[AudioBatch, None, None]:
-        assembler = AudioAssembler(self._sources, self._recipe, self._policy, self._counters)
-        yield from assembler.batches(self._picks(epoch, steps))
-
-    def _picks(self, epoch: int, steps: Steps) -> Iterator[list[Pick]]:
-        rows, kept = len(self._plan), self._kept
-        planned = self._plan.epoch(epoch, self._seed if self._shuffle else None)
-        firsts = np.cumsum([0, *map(len, kept)])
-        for (row,) in steps:
-            clips, repeats = planned.batch(row) if row < rows else ([], [])
-            sources = (np.searchsorted(firsts, clips, side="right") - 1).tolist()
-            picks = []
-            for clip, source, repeat in zip(clips, sources, repeats, strict=True):
-                number = int(kept[source][clip - firsts[source]])
-                seed = f"{self._seed}/{epoch}/{source}/{number}/{repeat}".encode()
-                picks.append(Pick(source, number, xxhash.xxh32_intdigest(seed)))
-            yield picks
-
-    def _stats(self) -> dict[str, float]:
-        names = ("clips", "audio_seconds", "padding_seconds", "filler_batches", "skipped_clips")
-        stats = dict.fromkeys(names, 0.0) | super()._stats()
-        left_out = Counter({"clips_missing": 0, "clips_skipme": 0})
-        for source, kept in zip(self._sources, self._kept, strict=True):
-            left_out.update(source.table.counts)
-            left_out["clips_filtered"] += len(source.table) - len(kept)
-        padded = stats["audio_seconds"] + stats["padding_seconds"]
-        return {**stats, "padding": stats["padding_seconds"] / (padded or 1), **left_out}
-
-    def _warn_of_overlap(self, ranks: Ranks) -> None:
-        """No two ranks fetch the same clip."""
-
-    # A folder of WebDataset shards may grow. A NeMo set is fixed by its manifests.
-
-    def _refresh(self) -> None:
-        self._change_catalogs(lambda number, source: source.relisted())
-        self._agreed = False
-
-    def _return_to(self, saved: Identity) -> None:
-        def earlier(number: int, source: WebDatasetSource) -> Catalog:
-            state = saved.sources[number] if number < len(saved.sources) else {}
-            name, shards = str(state.get("snapshot")), state.get("shards")
-            if name == source.catalog.digest or not isinstance(shards, int):
-                return source.catalog
-            if found := snapshots.restore(source.catalog, source.storage, name, shards):
-                _log.warning(
-                    "%s has grown. Resuming on the %d shards of the state; call loader.refresh() "
-                    "between epochs to take in the rest.",
-                    *(source.name, shards),
-                )
-            return found or source.catalog
-
-        self._change_catalogs(earlier)
-        self._agreed = True  # Every rank loads the same state.
-
-    def _agree_with_ranks(self) -> None:
-        def agreed(number: int, source: WebDatasetSource) -> Catalog:
-            if not source.catalog.growing:
-                return source.catalog
-            snapshot = agree(digest(source.locations), snapshots.encode(source.catalog))
-            found = snapshots.select(source.catalog, snapshot)
-            if not (found := found or snapshots.select(source.relisted(), snapshot)):
-                raise DataError(
-                    f"The ranks see different shards at {source.name}. Give them all the same "
-                    "files; if these are being replaced, start again once that has ended."
-                )
-            return found
-
-        if not self._agreed and can_agree():
-            self._change_catalogs(agreed)
-            self._agreed = True
-
-    def _change_catalogs(self, choose: Callable[[int, WebDatasetSource], Catalog]) -> None:
-        sources = list(self._sources)
-        for number, source in enumerate(self._sources):
-            if isinstance(source, WebDatasetSource):
-                sources[number] = source.with_catalog(choose(number, source))
-                if sources[number] is not source:
-                    check_clips(sources[number], skip=self._policy.skips)
-        if sources != self._sources:
-            self._use(sources)
+        return self._reader.stream.summary()
 
 
 def _seconds(value: object, name: str) -> float:

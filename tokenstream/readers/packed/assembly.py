@@ -1,4 +1,4 @@
-"""The hot path: from rows of tapes to a batch of tensors."""
+"""The hot path: from rows of buffers to a batch of tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from tokenstream.readers.base import to_tensor
 from tokenstream.readers.packed.batch import IGNORED, PackedBatch, Trace
-from tokenstream.readers.packed.feed import Span
+from tokenstream.readers.packed.prefetch import BufferSlice
 from tokenstream.runtime.counters import Counters
-from tokenstream.tokens.buffer import DAMAGED, STORED_PADDING, Origin
+from tokenstream.tokens.buffer import DAMAGED, STORED_PADDING, Provenance
 
 
 class Assembler:
@@ -20,10 +20,10 @@ class Assembler:
         self._pad_id, self._counters = pad_id, counters
         self._offsets = np.arange(self._size, dtype=np.int64)
 
-    def batch(self, rows: Sequence[Sequence[Span]]) -> PackedBatch:
-        spans = [span for row in rows for span in row]
+    def batch(self, rows: Sequence[Sequence[BufferSlice]]) -> PackedBatch:
+        slices = [slice for row in rows for slice in row]
         tokens, segment_lengths = [], []
-        traced: list[tuple[int, Origin, int, int]] = []
+        traced: list[tuple[int, Provenance, int, int]] = []
         masked = has_padding = False
         seq_len, filled = self._shape[1], 0
         for (
@@ -34,15 +34,15 @@ class Assembler:
             first_segment,
             lead,
             origin,
-            padded_tape,
-        ), start, stop in spans:
+            padded_buffer,
+        ), start, stop in slices:
             row = (start + lead) // seq_len
             first, last = first_segment[row], first_segment[row + 1]
             tokens.append(ids[start:stop])
             segment_lengths.append(all_lengths[first:last])
             traced.append((filled // seq_len, origin, first, last))
             filled += stop - start
-            masked, has_padding = masked or mask is not None, has_padding or padded_tape
+            masked, has_padding = masked or mask is not None, has_padding or padded_buffer
         lengths = _joined(segment_lengths)
         edges = np.zeros(len(lengths) + 1, np.int64)
         np.add.accumulate(lengths, out=edges[1:])
@@ -53,7 +53,7 @@ class Assembler:
         stored = np.concatenate(tokens)
         ids, labels = stored.astype(np.int64), stored.astype(np.int64)
         if masked:
-            np.putmask(labels, _unlearned(spans), IGNORED)
+            np.putmask(labels, _unlearned(slices), IGNORED)
         labels[edges[:-1]] = IGNORED
         padding = padded = 0
         if has_padding:
@@ -77,7 +77,7 @@ class Assembler:
             "max_length_k": longest,
             "use_cache": False,
         }
-        extras = {name: self._extra(spans, name) for name in spans[0][0].extras}
+        extras = {name: self._extra(slices, name) for name in slices[0][0].extras}
         return PackedBatch(items, num_targets, extras, Trace(traced))
 
     def _pad(
@@ -102,8 +102,8 @@ class Assembler:
         by_codebook = values.reshape(*self._shape, -1).transpose(0, 2, 1)
         return torch.from_numpy(np.ascontiguousarray(by_codebook))
 
-    def _extra(self, spans: Sequence[Span], name: str) -> torch.Tensor:
-        values = np.concatenate([tape.extras[name][start:stop] for tape, start, stop in spans])
+    def _extra(self, slices: Sequence[BufferSlice], name: str) -> torch.Tensor:
+        values = np.concatenate([buffer.extras[name][start:stop] for buffer, start, stop in slices])
         return to_tensor(values.reshape(*self._shape, *values.shape[1:]))
 
 
@@ -111,9 +111,11 @@ def _joined(parts: list[memoryview]) -> NDArray[np.int64]:
     return np.frombuffer(b"".join(parts), np.int64)
 
 
-def _unlearned(spans: Sequence[Span]) -> NDArray[np.bool_]:
+def _unlearned(slices: Sequence[BufferSlice]) -> NDArray[np.bool_]:
     masks = [
-        np.ones_like(tape.tokens[start:stop], bool) if tape.mask is None else tape.mask[start:stop]
-        for tape, start, stop in spans
+        np.ones_like(buffer.tokens[start:stop], bool)
+        if buffer.mask is None
+        else buffer.mask[start:stop]
+        for buffer, start, stop in slices
     ]
     return np.asarray(np.concatenate(masks) == 0)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tokenstream.tokens.buffer import Origin
+from tokenstream.tokens.buffer import Provenance
 
 IGNORED = -100
 
@@ -14,9 +14,9 @@ IGNORED = -100
 class Trace:
     """Each row's source and sample keys, looked up only when asked for."""
 
-    def __init__(self, spans: Sequence[tuple[int, Origin, int, int]] = ()) -> None:
-        """Each span is a row's number, and the segments of a tape that went into that row."""
-        self._spans = spans
+    def __init__(self, slices: Sequence[tuple[int, Provenance, int, int]] = ()) -> None:
+        """Each slice is a row's number, and the segments of a buffer that went into that row."""
+        self._spans = slices
         self._found: tuple[list[str | None], list[list[str]]] | None = None
 
     def look_up(self) -> tuple[list[str | None], list[list[str]]]:

@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from tokenstream.catalog.filters import Filter
 from tokenstream.catalog.listing import Shard
 from tokenstream.catalog.scanning import SampleStream
 from tokenstream.errors import DataError
+from tokenstream.formats import layouts
 from tokenstream.formats.bf16.container import Profile
 from tokenstream.formats.samples import decode as members
 from tokenstream.formats.samples.describe import describe, load_fields
 from tokenstream.formats.samples.keys import FileKeys
 from tokenstream.storage import FileInfo, Storage, urls
+from tokenstream.tokens.prepacked import check_lengths, document_ends
 
 Items = Sequence[Shard | FileInfo]
 
@@ -84,16 +85,15 @@ class DocumentReader:
                 "To pass over such samples, use Source(..., skip_missing=True)."
             )
         meta = self._meta(sample, arrays)
-        batched = self.batch_axis
-        if batched is None:
-            batched = "codec_name" in meta and meta.get("batch_size") == len(tokens)
         if self.prepacked:
-            ends = self._document_ends(sample, tokens, arrays.get("lengths"))
+            if (lengths := arrays.get(layouts.PACKED_LENGTHS)) is not None:
+                check_lengths(lengths, tokens.shape[-1], key, where)
+            ends = document_ends(tokens.T, lengths, self.boundary_id)
             for number, (start, end) in enumerate(pairwise([0, *ends])):
                 part = None if mask is None else mask[..., start:end]
                 yield Document(f"{key}-{number}", tokens[..., start:end], part, meta, where)
-        elif batched and tokens.ndim > 1:
-            meta = {n: v for n, v in meta.items() if n not in ("batch_size", "shapes_summary")}
+        elif layouts.has_batch_axis(tokens.shape, meta, self.batch_axis):
+            meta = layouts.item_meta(meta)
             for number, item in enumerate(tokens):
                 part = mask[number] if mask is not None and mask.shape == tokens.shape else mask
                 yield Document(f"{key}-{number}", item, part, meta, where)
@@ -103,23 +103,5 @@ class DocumentReader:
     def _meta(self, sample: Sample, arrays: dict[str, NDArray[Any]]) -> dict[str, Any]:
         carriers = {e: data for e, data in sample.members.items() if re.search("(?i)npz|json", e)}
         meta = members.decode_sample(sample.key, carriers, sample.where, self.profile)["meta"]
-        taken = (self.field, self.mask_field, "lengths" if self.prepacked else None)
+        taken = (self.field, self.mask_field, layouts.PACKED_LENGTHS if self.prepacked else None)
         return {n: value for n, value in meta.items() if n not in taken or n not in arrays}
-
-    def _document_ends(
-        self, sample: Sample, row: NDArray[Any], lengths: NDArray[Any] | None
-    ) -> list[int]:
-        size = row.shape[-1]
-        if lengths is not None:
-            if lengths.ndim != 1 or (lengths < 0).any() or lengths.sum() > size:
-                raise DataError(
-                    f"{sample.where}: the 'lengths' of {sample.key!r} do not fit its row of {size} "
-                    "tokens. Write the shard again."
-                )
-            return [int(end) for end in np.cumsum(lengths[lengths > 0])]
-        if self.boundary_id is None or not size:
-            return [size]
-        is_eos = (row == self.boundary_id).reshape(-1, size).all(axis=0)
-        # Of the EOS ids that close a row, the first ends a document and the rest are padding.
-        used = min(size, int(np.flatnonzero(~is_eos).max(initial=-1)) + 2)
-        return [*(np.flatnonzero(is_eos[: used - 1]) + 1).tolist(), used]

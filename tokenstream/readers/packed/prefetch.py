@@ -1,4 +1,4 @@
-"""Rows of the stream as stretches of tapes, which threads fill ahead of their use."""
+"""Rows of the stream as stretches of buffers, which threads fill ahead of their use."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,14 +11,14 @@ from weakref import WeakValueDictionary
 from tokenstream.catalog.runs import SKIPPABLE, FetchedRun, RunReader
 from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.plan.dealing import Dealer, Visit, visits
-from tokenstream.plan.mixing import Picker
+from tokenstream.plan.mixing import Mixer
 from tokenstream.plan.windows import Pass, Window
 from tokenstream.runtime.threads import ThreadPool, usable_cores
 from tokenstream.storage import urls
-from tokenstream.tokens.buffer import DAMAGED, Tape, blank_tape, fill_tape
+from tokenstream.tokens.buffer import DAMAGED, WindowBuffer, blank_buffer, fill_buffer
 from tokenstream.tokens.source import TokenSource
 
-Span = tuple[Tape, int, int]
+BufferSlice = tuple[WindowBuffer, int, int]
 
 _REMOTE_WINDOWS = 6  # in the making at once; they mostly wait for the network
 _REMOTE_REQUESTS = 16
@@ -26,7 +26,7 @@ _RUNS_KEPT = 6
 _WINDOWS_AHEAD = 4  # shared among the lanes, beyond the one that each loads when half way through
 
 
-class Epoch(NamedTuple):
+class EpochRange(NamedTuple):
     """Where an epoch lies in its sources' passes."""
 
     rows: int
@@ -34,18 +34,18 @@ class Epoch(NamedTuple):
     number: int  # part of the seed of each pass
 
 
-class Feed:
+class Prefetcher:
     def __init__(
         self,
         sources: Sequence[TokenSource],
-        picker: Picker,
-        epoch: Epoch,
+        mixer: Mixer,
+        epoch: EpochRange,
         policy: SkipPolicy,
         threads: int | None,
     ) -> None:
-        self._sources, self._picker, self._epoch = sources, picker, epoch
-        self._lanes = lanes = picker.lanes
-        self._policy, self._seq_len = policy, sources[0].reading.seq_len
+        self._sources, self._mixer, self._epoch = sources, mixer, epoch
+        self._lanes = lanes = mixer.lanes
+        self._policy, self._seq_len = policy, sources[0].spec.seq_len
         remote = any(not urls.is_local(s.url) for one in sources for s in one.catalog.shards)
         self._fillers = ThreadPool(
             threads or (_REMOTE_WINDOWS if remote else min(usable_cores(), 4)), "fill"
@@ -63,23 +63,25 @@ class Feed:
             lru_cache(maxsize=4)(partial(source.plan, lanes, epoch.number, number))
             for number, source in enumerate(sources)
         ]
-        self._deal = Dealer(picker).deal
+        self._deal = Dealer(mixer).deal
         self._cursors: dict[tuple[int, int], _Cursor] = {}
         # Lanes that meet inside one window share it.
-        self._loads: WeakValueDictionary[tuple[int, ...], Future[Tape]] = WeakValueDictionary()
-        self._filler = [(blank_tape(sources[0], Window(0, self._seq_len, ())), 0, self._seq_len)]
+        self._loads: WeakValueDictionary[tuple[int, ...], Future[WindowBuffer]] = (
+            WeakValueDictionary()
+        )
+        self._filler = [(blank_buffer(sources[0], Window(0, self._seq_len, ())), 0, self._seq_len)]
 
     def begin(self, rows: Iterable[int]) -> None:
         """Start loading the first window of each lane, in the order that `rows` will need them."""
-        dealer = Dealer(self._picker)
+        dealer = Dealer(self._mixer)
         for row in islice(rows, 2 * self._lanes * len(self._sources)):
             if row < self._epoch.rows:
                 source, lane, draw = dealer.deal(self._epoch.first_row + row)
                 if (source, lane) not in self._cursors:
                     self._open(source, lane, draw)
 
-    def row(self, row: int) -> list[Span]:
-        """One span, or more where the row crosses into the next window. Rows must rise."""
+    def row(self, row: int) -> list[BufferSlice]:
+        """One slice, or more where the row crosses into the next window. Rows must rise."""
         if row >= self._epoch.rows:
             return self._filler
         source, lane, draw = self._deal(self._epoch.first_row + row)
@@ -87,8 +89,8 @@ class Feed:
         start = draw * self._seq_len
         stop = start + self._seq_len
         if stop <= cursor.quiet_until:
-            return [(cursor.tape, start - cursor.origin, stop - cursor.origin)]
-        return cursor.spans(start, stop, _WINDOWS_AHEAD // len(self._cursors))
+            return [(cursor.buffer, start - cursor.origin, stop - cursor.origin)]
+        return cursor.slices(start, stop, _WINDOWS_AHEAD // len(self._cursors))
 
     def close(self) -> None:
         if self._fetchers:
@@ -101,21 +103,21 @@ class Feed:
 
     def _open(self, source: int, lane: int, draw: int) -> "_Cursor":
         draws = range(
-            draw, self._picker.count(source, self._epoch.first_row + self._epoch.rows, lane)
+            draw, self._mixer.count(source, self._epoch.first_row + self._epoch.rows, lane)
         )
         rows = self._sources[source].rows
         upcoming = visits(self._passes[source], rows, self._seq_len, self._lanes, lane, draws)
         cursor = self._cursors[source, lane] = _Cursor(upcoming, partial(self._load, source))
         return cursor
 
-    def _load(self, source: int, visit: Visit) -> "Future[Tape]":
+    def _load(self, source: int, visit: Visit) -> "Future[WindowBuffer]":
         key = source, visit.repeat, visit.window.start
         if (future := self._loads.get(key)) is None:
             plan = self._passes[source](visit.repeat)
             future = self._loads[key] = self._fillers.submit(self._fill, source, plan, visit.window)
         return future
 
-    def _fill(self, number: int, plan: Pass, window: Window) -> Tape:
+    def _fill(self, number: int, plan: Pass, window: Window) -> WindowBuffer:
         source = self._sources[number]
         fetch, wanted = partial(self._fetch, number), [part.run for part in window.parts]
         try:
@@ -126,24 +128,26 @@ class Feed:
         except SKIPPABLE as error:
             # Without every run's table, nothing in the window can be placed.
             self._policy.handle(error, str(error))
-            return blank_tape(source, window, DAMAGED)
-        return fill_tape(source, plan, window, runs, self._policy)
+            return blank_buffer(source, window, DAMAGED)
+        return fill_buffer(source, plan, window, runs, self._policy)
 
 
 class _Cursor:
     """One lane's way through one source."""
 
-    tape: Tape
+    buffer: WindowBuffer
 
-    def __init__(self, upcoming: Iterator[Visit], load: Callable[[Visit], "Future[Tape]"]) -> None:
+    def __init__(
+        self, upcoming: Iterator[Visit], load: Callable[[Visit], "Future[WindowBuffer]"]
+    ) -> None:
         self._upcoming, self._load = upcoming, load
-        self._queue: deque[tuple[Visit, Future[Tape]]] = deque()  # the current window first
+        self._queue: deque[tuple[Visit, Future[WindowBuffer]]] = deque()  # the current window first
         self.origin = 0
-        self.quiet_until = -1  # Up to here, rows lie in `tape` and there is nothing to start.
+        self.quiet_until = -1  # Up to here, rows lie in `buffer` and there is nothing to start.
         self._extend(1)
 
-    def spans(self, start: int, stop: int, ahead: int) -> list[Span]:
-        spans = []
+    def slices(self, start: int, stop: int, ahead: int) -> list[BufferSlice]:
+        slices = []
         while start < stop:
             while self._queue[0][0].stop <= start:
                 self._queue.popleft()
@@ -151,11 +155,11 @@ class _Cursor:
             visit, future = self._queue[0]
             middle = (visit.start + visit.stop) // 2
             self._extend(1 + ahead + (stop > middle))
-            self.tape, self.origin = future.result(), visit.origin
+            self.buffer, self.origin = future.result(), visit.origin
             self.quiet_until = visit.stop if stop > middle else middle
-            spans.append((self.tape, start - visit.origin, min(stop, visit.stop) - visit.origin))
+            slices.append((self.buffer, start - visit.origin, min(stop, visit.stop) - visit.origin))
             start = visit.stop
-        return spans
+        return slices
 
     def _extend(self, size: int, reaching: int = -1) -> None:
         while len(self._queue) < size and (visit := next(self._upcoming, None)):

@@ -1,0 +1,35 @@
+# The public names. `__init__.py` reads this list, and imports each on its first use.
+
+from . import bf16 as bf16
+from ._version import __version__ as __version__
+from .catalog.source import Mix as Mix
+from .catalog.source import Source as Source
+from .errors import DamagedError as DamagedError
+from .errors import DataError as DataError
+from .errors import ExistsError as ExistsError
+from .errors import NotFoundError as NotFoundError
+from .errors import StateError as StateError
+from .errors import StorageError as StorageError
+from .errors import TokenstreamError as TokenstreamError
+from .errors import VersionError as VersionError
+from .readers.audio.batch import AudioBatch as AudioBatch
+from .readers.audio.dataset import AudioDataset as AudioDataset
+from .readers.loader import DataLoader as DataLoader
+from .readers.packed.batch import PackedBatch as PackedBatch
+from .readers.packed.dataset import PackedDataset as PackedDataset
+from .readers.samples import SampleDataset as SampleDataset
+from .tools.convert.job import convert as convert
+from .tools.index import index as index
+from .tools.inspect import inspect as inspect
+from .tools.publish import publish as publish
+from .tools.repack.job import repack as repack
+from .tools.tokenize.job import tokenize as tokenize
+from .tools.verify import verify as verify
+from .writers.packed_json import PackedJsonWriter as PackedJsonWriter
+from .writers.packed_json import pack_sequences as pack_sequences
+from .writers.shards import ShardWriter as ShardWriter
+from .writers.speech.token_files import gather_tokens as gather_tokens
+from .writers.speech.token_files import load_tokens as load_tokens
+from .writers.speech.token_files import save_tokens as save_tokens
+from .writers.speech.token_files import token_shard_url as token_shard_url
+from .writers.speech.video_shards import CodecShardWriter as CodecShardWriter

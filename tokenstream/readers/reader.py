@@ -1,0 +1,109 @@
+"""The reader: the protocol between a data set and whatever drives it."""
+
+import warnings
+from collections.abc import Generator, Mapping
+from typing import Any, Generic, TypeVar
+
+from tokenstream.arguments import whole_number
+from tokenstream.plan.lanes import Ranks, Steps, count_steps
+from tokenstream.plan.position import Position, State, check_identity, read_state
+from tokenstream.readers.agreement import Agreement
+from tokenstream.readers.base import EpochSetting
+from tokenstream.readers.ranks import RankFinder
+from tokenstream.readers.stream import Stream
+from tokenstream.runtime.counters import Counters
+
+T = TypeVar("T")
+
+_ALWAYS_REPORTED = (
+    "batches",
+    "wait_seconds",
+    "dropped_rows",
+    "requests",
+    "bytes_fetched",
+    "retries",
+    "cache_hits",
+    "cache_misses",
+)
+
+
+class Reader(Generic[T]):
+    """One rank's view of a stream: its steps, its batches from any position, and its states.
+
+    It holds no position. A `Cursor` does, and so does each bare iterator of the data set.
+    """
+
+    def __init__(
+        self,
+        stream: Stream[T],
+        *,
+        batch_size: int,
+        drop_last: bool,
+        ranks: RankFinder,
+        counters: Counters,
+    ) -> None:
+        self.stream = stream
+        self.counters = counters
+        self.epoch_setting = EpochSetting()
+        self.rank_finder = ranks
+        self._batch_size = whole_number(batch_size, "batch_size", 1)
+        self._drop_last = bool(drop_last)
+        self._agreement = Agreement()
+
+    def ranks(self, *, need_rank: bool = True) -> Ranks:
+        """This process's rank. From the first time that it has peers, all read the same shards."""
+        ranks = self.rank_finder.find(need_rank=need_rank)
+        if self._agreement.is_due(ranks):
+            snapshots = [s and self._agreement.on_snapshot(s) for s in self.stream.snapshots]
+            self.stream = self.stream.with_snapshots(snapshots)
+            self._agreement.is_reached = True
+        return ranks
+
+    def global_batch(self, ranks: Ranks) -> int:
+        """The rows in a step, over all ranks."""
+        return self._batch_size * ranks.world_size
+
+    def steps_from(self, row: int) -> int:
+        """The steps from this row of an epoch to its end, on this and every other rank."""
+        global_batch = self.global_batch(self.ranks(need_rank=False))
+        return count_steps(self.stream.rows - row, global_batch, self._drop_last)
+
+    def read(
+        self, start: Position, ranks: Ranks, *, worker: int = 0, workers: int = 1
+    ) -> Generator[T, None, None]:
+        """The batches from `start` to the epoch's end. Workers take the steps in turn."""
+        rows = self.stream.rows - start.rows
+        numbers = range(
+            worker, count_steps(rows, self.global_batch(ranks), self._drop_last), workers
+        )
+        return self.stream.batches(start.epoch, Steps(start.rows, numbers, self._batch_size, ranks))
+
+    def state_at(self, position: Position) -> dict[str, Any]:
+        self.ranks(need_rank=False)
+        return State(position, self.stream.lanes, self.stream.identity()).to_dict()
+
+    def load_state(self, saved: Mapping[str, Any]) -> Position:
+        """Take up the stream that a state names, and return its position; or change nothing."""
+        state = read_state(saved)
+        snapshots = list(self.stream.snapshots)
+        for number, source in enumerate(state.identity.sources[: len(snapshots)]):
+            if snapshot := snapshots[number]:
+                snapshots[number] = snapshot.as_saved(source)
+        stream = self.stream.with_snapshots(snapshots).ordered_as(state)
+        check_identity(state.identity, stream.identity())
+        self.stream = stream
+        self._agreement.is_reached = True  # Every rank loads the same state.
+        return state.position
+
+    def refresh(self) -> None:
+        """Take in the shards that have arrived since the sources were listed."""
+        snapshots = [snapshot and snapshot.refreshed() for snapshot in self.stream.snapshots]
+        self.stream = self.stream.with_snapshots(snapshots)
+        self._agreement.is_reached = False
+
+    def stats(self) -> dict[str, float]:
+        return dict.fromkeys(_ALWAYS_REPORTED, 0.0) | self.stream.stats(self.counters.totals())
+
+    def warn_of_waste(self, ranks: Ranks) -> None:
+        if advice := self.stream.advice(ranks):
+            warnings.warn(advice, stacklevel=3)
