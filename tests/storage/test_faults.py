@@ -152,7 +152,8 @@ def test_a_stalled_read_does_not_block_exit(bucket, s3_proxy, noise, monkeypatch
     monkeypatch.setenv("TOKENSTREAM_TIMEOUT", "10000")
     s3_proxy.rule = lambda request: "stall"
     script = (
-        "import sys; from tokenstream.storage import Storage; from tokenstream import threads\n"
+        "import sys; from tokenstream.storage import Storage\n"
+        "from tokenstream.runtime import threads\n"
         "pool, storage = threads.ThreadPool(2, 'test'), Storage()\n"
         "pool.submit(storage.read, sys.argv[1]); pool.submit(storage.stat, sys.argv[1]); input()"
     )

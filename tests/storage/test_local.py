@@ -1,5 +1,6 @@
 import errno
 import os
+import random
 import subprocess
 import sys
 
@@ -76,3 +77,16 @@ def test_local_data_loads_no_network_library(tmp_path):
         "print(*{'fsspec', 'urllib3', 'botocore', 'torch'} & set(sys.modules))"
     )
     assert not subprocess.check_output([sys.executable, "-c", script, tmp_path]).strip()
+
+
+@pytest.mark.parametrize(("offset", "size"), [(0, None), (70_000, 100_000), (250_000, 99_999)])
+def test_a_part_of_a_file_opens_as_a_file(tmp_path, offset, size):
+    data = random.Random(0).randbytes(300_000)
+    (tmp_path / "file").write_bytes(data)
+    part = data[offset:][:size]
+    with Storage().open(str(tmp_path / "file"), offset=offset, size=size) as file:
+        assert file.read(10) == part[:10]
+        assert file.seek(-5, os.SEEK_END) == len(part) - 5
+        assert file.read(10) == part[-5:]
+        file.seek(0)
+        assert file.read() == part

@@ -23,24 +23,31 @@ import numpy as np
 import xxhash
 
 from tokenstream.audio.nemo.manifest import json_line
+from tokenstream.catalog.containers import Extent
 from tokenstream.errors import DataError, StorageError
 from tokenstream.storage import Storage, urls
 from tokenstream.storage.cache import derived
 
-_VERSION = 1
+_VERSION = 2
 
 
-class Member(NamedTuple):
-    """Where a file lies in a shard."""
+class AudioPlace(NamedTuple):
+    """Where an audio file lies in a shard. It is flat, so that it is stored as a row of numbers."""
 
     shard: int
-    offset: int  # in a plain tar; in the block of a seekable tar.zst; else in the run
-    size: int
+    run: int
     checksum: int
-    run: int = 0
-    block_start: int = 0  # These three only in a seekable tar.zst.
-    block_size: int = 0
-    block_plain_size: int = 0
+    block_start: int  # This and the rest are those of an `Extent`.
+    block_size: int
+    block_plain_size: int
+    offset: int
+    size: int
+
+    @property
+    def extent(self) -> Extent:
+        return Extent(
+            self.block_start, self.block_size, self.block_plain_size, self.offset, self.size
+        )
 
 
 class Clip(NamedTuple):
@@ -49,7 +56,7 @@ class Clip(NamedTuple):
     meta: dict[str, Any]
     offset: float
     duration: float
-    audio: Member | str  # or a loose file's URL
+    audio: AudioPlace | str  # or a loose file's URL
 
 
 class LeftOut(NamedTuple):
@@ -79,7 +86,7 @@ class ClipTable:
             self._open(self.digest)
             record = self._read(start, end)
         clip = Clip(*json.loads(record))
-        return clip if isinstance(clip.audio, str) else clip._replace(audio=Member(*clip.audio))
+        return clip if isinstance(clip.audio, str) else clip._replace(audio=AudioPlace(*clip.audio))
 
     def _read(self, start: int, end: int) -> bytes:
         # Opened for each read, so that any number of tables, threads and forks hold no file.

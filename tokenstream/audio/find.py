@@ -7,10 +7,11 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tokenstream.audio.clips import Clip, LeftOut, Member
+from tokenstream.audio.clips import AudioPlace, Clip, LeftOut
 from tokenstream.audio.nemo import manifest as nemo
 from tokenstream.audio.nemo.files import CorpusFiles, loose_url
 from tokenstream.audio.nemo.pairing import Pairing
+from tokenstream.catalog.catalog import Run
 from tokenstream.catalog.filters import Filter
 from tokenstream.catalog.listing import Shard
 from tokenstream.catalog.runs import RunReader
@@ -29,10 +30,14 @@ class Selection(NamedTuple):
     filter: Filter
 
     def clip(
-        self, key: str, fields: dict[str, Any], offset: float, duration: float, sound: Member | str
+        self,
+        key: str,
+        fields: dict[str, Any],
+        offset: float,
+        duration: float,
+        sound: AudioPlace | str,
     ) -> Clip | LeftOut:
-        where = "The audio source"
-        if self.filter and not self.filter.keeps(key, fields | self.tags, where):
+        if self.filter and not self.filter.keeps(key, fields | self.tags, "The audio source"):
             return LeftOut("clips_filtered")
         meta = {name: value for name, value in fields.items() if name != self.text_field}
         text = nemo.transcript(fields, self.text_field)
@@ -42,7 +47,7 @@ class Selection(NamedTuple):
 class _Sample(NamedTuple):
     key: str
     meta: dict[str, Any]
-    audio: list[tuple[str, Member]]  # by extension
+    audio: list[tuple[str, AudioPlace]]  # by extension
 
 
 def in_tars(
@@ -53,13 +58,13 @@ def in_tars(
 
     def names(number: int, shard: Shard | str) -> Iterator[str]:
         for sample in () if isinstance(shard, str) else _samples(storage, number, shard):
-            for extension, member in sample.audio:
-                places.extend(member)
+            for extension, place in sample.audio:
+                places.extend(place)
                 seconds.append(_header_seconds(sample) if len(sample.audio) == 1 else 0.0)
                 yield f"{sample.key}.{extension}"
 
     pairing = Pairing(files, (names(*numbered) for numbered in enumerate(shards)))
-    width = len(Member._fields)
+    width = len(AudioPlace._fields)
     for manifest, line in files.lines(storage):
         if line.skipped:
             yield LeftOut("clips_skipme")
@@ -67,12 +72,12 @@ def in_tars(
             cause = _absence(files, shards, pairing.expected_tar(manifest, line), line)
             yield LeftOut(MISSING, f"{files.place(manifest, line)}: {line.path!r} {cause}")
         else:
-            member = Member(*places[found * width : (found + 1) * width])
+            place = AudioPlace(*places[found * width : (found + 1) * width])
             key = line.path
             if pairing.names_repeat:
-                key = f"{urls.name(files.tars[member.shard].url).partition('.')[0]}/{key}"
+                key = f"{urls.name(files.tars[place.shard].url).partition('.')[0]}/{key}"
             if (duration := line.duration or seconds[found] - line.offset) > 0:
-                yield selection.clip(key, line.fields, line.offset, duration, member)
+                yield selection.clip(key, line.fields, line.offset, duration, place)
             else:
                 yield _no_duration(f"{files.place(manifest, line)}: {line.path!r}")
     yield LeftOut("files_without_line", amount=pairing.unclaimed())
@@ -118,23 +123,26 @@ def in_webdataset(
 
 
 def _samples(storage: Storage, number: int, shard: Shard) -> Iterator[_Sample]:
-    container, run_start = shard.entry["container"], 0
     for run, table in enumerate(RunReader(storage).tables(shard)):
+        run_start, _ = Run(shard, run).byte_range
         checksums = iter(table.member_checksum.tolist())
         for sample, block in enumerate(table.sample_block.tolist()):
-            origin, frame = table.block_offset[block], (0, 0, 0)
-            if container == "zstd":
-                frame = run_start + origin, table.block_size[block], table.block_plain_size[block]
-                origin = 0
-            elif container == "tar":
-                origin += run_start
-            members = [
-                (extension, Member(number, origin + offset, size, next(checksums), run, *frame))
-                for extension, offset, size in table.sample_members(sample)
-            ]
-            sounds = [pair for pair in members if _is_audio(pair[0])]
+            sounds = []
+            for extension, offset, size in table.sample_members(sample):
+                checksum = next(checksums)
+                if _is_audio(extension):
+                    place = AudioPlace(
+                        shard=number,
+                        run=run,
+                        checksum=checksum,
+                        block_start=run_start + table.block_offset[block],
+                        block_size=table.block_size[block],
+                        block_plain_size=table.block_plain_size[block],
+                        offset=offset,
+                        size=size,
+                    )
+                    sounds.append((extension, place))
             yield _Sample(table.keys[sample], table.meta[sample], sounds)
-        run_start += shard.entry["runs"]["size"][run]
 
 
 def _is_audio(extension: str) -> bool:
@@ -154,9 +162,9 @@ def _absence(
     files: CorpusFiles, shards: Sequence[Shard | str], tar: int | None, line: nemo.Line
 ) -> str:
     if tar is not None:
-        where = f"is not in {urls.redact(files.tars[tar].url)}"
-        return f"{where} ({shards[tar]})" if isinstance(shards[tar], str) else where
-    where = f"is in none of the {len(shards)} tars, such as {urls.redact(files.tars[0].url)}"
+        cause = f"is not in {urls.redact(files.tars[tar].url)}"
+        return f"{cause} ({shards[tar]})" if isinstance(shards[tar], str) else cause
+    cause = f"is in none of the {len(shards)} tars, such as {urls.redact(files.tars[0].url)}"
     if line.shard_id is not None:
-        return f"{where}, and none of them has the line's shard_id, {line.shard_id}"
-    return next((f"{where} ({shard})" for shard in shards if isinstance(shard, str)), where)
+        return f"{cause}, and none of them has the line's shard_id, {line.shard_id}"
+    return next((f"{cause} ({shard})" for shard in shards if isinstance(shard, str)), cause)

@@ -11,7 +11,7 @@ from tokenstream.catalog.listing import Shard, list_source, stored_size
 from tokenstream.catalog.scanning import scan
 from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.errors import DamagedError, DataError
-from tokenstream.formats.index import builder as index_format
+from tokenstream.formats.index.builder import check_index
 from tokenstream.formats.index.manifest import (
     Manifest,
     ShardEntry,
@@ -25,15 +25,27 @@ from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.storage import FileInfo, Storage, urls
 from tokenstream.storage.cache import derived
+from tokenstream.storage.retry import refetch_on_damage
 
 _WORTH_PROCESSES = 64 << 20  # Fewer bytes are scanned before worker processes would have started.
 _MANY_FILES = 2000
-_REMOTE_TRIES = 2
+_SCAN_TRIES = 2
 
 
 class Run(NamedTuple):
     shard: Shard
     number: int  # within the shard
+
+    @property
+    def checksum(self) -> str:
+        return self.shard.entry["runs"]["checksum"][self.number]
+
+    @property
+    def byte_range(self) -> tuple[int, int]:
+        """Where it lies in the file, or in the plain bytes of a sequential shard."""
+        sizes = self.shard.entry["runs"]["size"]
+        start = sum(sizes[: self.number])
+        return start, start + sizes[self.number]
 
 
 class Catalog:
@@ -133,13 +145,11 @@ def suited_to(items: Sequence[Shard | FileInfo], fan_out: FanOut) -> FanOut:
 def _scan_or_damage(
     storage: Storage, whole_names: bool, file: FileInfo
 ) -> tuple[ShardEntry, bytes] | DamagedError:
-    tries = 1 if urls.is_local(file.url) else _REMOTE_TRIES  # A transfer may be at fault.
-    while True:
-        try:
-            return scan(storage, file, whole_names=whole_names)
-        except DamagedError as error:
-            if not (tries := tries - 1):
-                return error
+    attempt = partial(scan, storage, file, whole_names=whole_names)
+    try:
+        return refetch_on_damage(file.url, attempt, tries=_SCAN_TRIES)
+    except DamagedError as error:
+        return error
 
 
 def cached_shard(file: FileInfo, whole_names: bool = False) -> Shard | None:
@@ -147,7 +157,7 @@ def cached_shard(file: FileInfo, whole_names: bool = False) -> Shard | None:
     if (data := derived.load(_cache_name(file, whole_names))) is not None:
         with suppress(DataError):
             (entry,) = decode_manifest(data, file.url).shards
-            index_format.check_index(derived.load(index_name(entry)) or b"", entry, file.url)
+            check_index(derived.load(index_name(entry)) or b"", entry, file.url)
             return Shard(file.url, entry, str(derived.path(index_name(entry))), {})
     return None
 

@@ -14,6 +14,7 @@ from tokenstream.formats.index.manifest import (
     ShardEntry,
     decode_manifest,
     index_name,
+    is_sequential,
 )
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import FileInfo, Storage, urls
@@ -29,6 +30,11 @@ class Shard(NamedTuple):
     entry: ShardEntry
     index_file: str | bytes  # its URL; or its bytes, where it could not be stored
     info: dict[str, Any]  # of the manifest that lists it
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether its runs must be read in order, as those of a gzip must."""
+        return is_sequential(self.entry)
 
 
 class Listing(NamedTuple):
@@ -79,14 +85,11 @@ def is_shard_name(name: str) -> bool:
 
 
 def read_manifest(storage: Storage, folder: str) -> Manifest | None:
-    url, decoded = urls.join(folder, MANIFEST_NAME), []
+    url = urls.join(folder, MANIFEST_NAME)
     try:
-        storage.read(
-            url, check=lambda data: decoded.append(decode_manifest(data, urls.redact(url)))
-        )
+        return storage.read(url, parse=lambda data: decode_manifest(data, urls.redact(url)))
     except NotFoundError:
         return None
-    return decoded[-1]
 
 
 def manifest_shards(manifest: Manifest, folder: str) -> list[Shard]:

@@ -11,7 +11,7 @@ from tokenstream.formats import compression, limits, tar
 from tokenstream.formats.chunks import ChunkReader, Recorder
 from tokenstream.formats.compression import Frame
 from tokenstream.formats.index.builder import BLOCK_SIZE, IndexBuilder
-from tokenstream.formats.index.manifest import ShardEntry, checksum
+from tokenstream.formats.index.manifest import ShardEntry, checksum, is_sequential
 from tokenstream.formats.index.table import Block
 from tokenstream.formats.samples.describe import SampleInfo, describe
 from tokenstream.formats.samples.keys import Grouper, RawSample
@@ -36,7 +36,7 @@ class SampleStream:
     def __iter__(self) -> Iterator[RawSample]:
         where, entry = urls.redact(self._url), self._entry
         with closing(self._storage.stream(self._url)) as source:
-            plain_runs = entry is not None and entry["container"] == "stream"
+            plain_runs = entry is not None and is_sequential(entry)
             stored = source if plain_runs else checked_runs(source, entry, where)
             kind, chunks = compression.sniff(stored, where)
             if kind in _LONE_FILES:

@@ -1,8 +1,10 @@
-"""Reads from one remote object that survive faults and notice when it is replaced."""
+"""One object read in many requests: as a download that survives faults, or as a seekable file."""
 
+import io
 import logging
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
+from typing import Any
 
 from tokenstream.errors import DamagedError, NotFoundError
 from tokenstream.runtime.threads import prefetch_map
@@ -15,12 +17,14 @@ log = logging.getLogger(__name__)
 _FIRST_RANGE = 4 * 2**20
 _RANGE = 8 * 2**20
 _RANGES_IN_FLIGHT = 4
+_SHORTEST_READ = 2**16
+_LONGEST_READ_AHEAD = 2**23
 
 _warned_about: set[str] = set()
 
 
 class Download:
-    """Every reply must agree with the first on the object's size and version."""
+    """Notices a replaced object: every reply must agree with the first on its size and version."""
 
     def __init__(
         self, backend: Backend, url: str, effort: Effort, expected: FileInfo | None = None
@@ -38,7 +42,8 @@ class Download:
         first = self.read(start, start + _FIRST_RANGE)
         position = start + len(first)
         if len(first) < _FIRST_RANGE or position == self.size:
-            yield from [first] if first else []
+            if first:
+                yield first
         elif self._ranged:
             # Where replies do not describe the object, it is looked at before and after.
             before = self._stat() if self.size is None else None
@@ -114,3 +119,47 @@ class Download:
             f"{urls.redact(self._url)} was replaced while it was being read. "
             "Restore it, or start again on the new data."
         )
+
+
+class RangeFile(io.RawIOBase):
+    """Reads further ahead the longer it is read in order, and little after a seek."""
+
+    def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
+        self._read_range, self._size = read_range, size
+        self._position = self._held_from = 0
+        self._held = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError(f"Cannot seek to {position}, before the start of the file.")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        if self._position >= self._size or not target:
+            return 0
+        offset = self._position - self._held_from
+        if not 0 <= offset < len(self._held):
+            ahead = min(4 * offset, _LONGEST_READ_AHEAD) if offset == len(self._held) else 0
+            end = self._position + max(len(target), ahead, _SHORTEST_READ)
+            self._held = self._read_range(self._position, min(end, self._size))
+            self._held_from, offset = self._position, 0
+        count = min(len(target), len(self._held) - offset)
+        target[:count] = memoryview(self._held)[offset : offset + count]
+        self._position += count
+        return count
+
+    def readall(self) -> bytes:
+        start, self._position = self._position, max(self._position, self._size)
+        return self._read_range(start, self._size) if start < self._size else b""

@@ -4,10 +4,15 @@ import errno
 import glob as globbing
 import os
 import stat as modes
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from io import BufferedReader
+from typing import TypeVar
 
 from tokenstream.errors import DamagedError, NotFoundError, StorageError
+from tokenstream.runtime import memory
 from tokenstream.storage.backend import FileInfo, is_partial
+
+Data = TypeVar("Data", bytes, memoryview)
 
 _STREAM_CHUNK = 2**20
 
@@ -20,36 +25,32 @@ def read(path: str) -> bytes:
         raise failure("read", path, error) from None
 
 
-def read_range(path: str, start: int, end: int) -> tuple[bytes, int]:
-    """The bytes that exist from `start` to `end`, and the size of the file."""
+def read_range(
+    path: str, start: int, end: int, take: Callable[[BufferedReader, int], Data]
+) -> tuple[Data, int]:
+    """The bytes that exist from `start` to `end`, and the size of the file.
+
+    `take` is `take_bytes` or `take_view`.
+    """
     try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            size = os.fstat(descriptor).st_size
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
             wanted = max(0, min(end, size) - start)
-            data = os.pread(descriptor, wanted, start) if wanted else b""
-            while len(data) < wanted and (
-                more := os.pread(descriptor, wanted - len(data), start + len(data))
-            ):
-                data += more
-            return data, size
-        finally:
-            os.close(descriptor)
+            if wanted:
+                file.seek(start)
+            return take(file, wanted), size
     except OSError as error:
         raise failure("read", path, error) from None
 
 
-def read_into(path: str, start: int, buffer: memoryview) -> tuple[int, int]:
-    """How many bytes from `start` on were read, and the size of the file."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            filled = 0
-            file.seek(start)
-            while filled < len(buffer) and (count := file.readinto(buffer[filled:])):
-                filled += count
-            return filled, os.fstat(file.fileno()).st_size
-    except OSError as error:
-        raise failure("read", path, error) from None
+def take_bytes(file: BufferedReader, size: int) -> bytes:
+    return file.read(size)
+
+
+def take_view(file: BufferedReader, size: int) -> memoryview:
+    """Outside the heap, which spares a read of several MB most of its page faults."""
+    view = memory.zeros((size,), "u1").data
+    return view[: file.readinto(view)]
 
 
 def stream(path: str, start: int) -> Generator[bytes, None, None]:
@@ -83,7 +84,8 @@ def list_files(folder: str) -> list[FileInfo]:
 
 
 def glob(pattern: str) -> list[FileInfo]:
-    return sorted(filter(None, map(_listed, set(globbing.glob(pattern, recursive=True)))))
+    paths = set(globbing.glob(pattern, recursive=True))
+    return sorted(info for path in paths if (info := _listed(path)))
 
 
 def remove(path: str) -> None:

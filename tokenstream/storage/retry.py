@@ -7,10 +7,12 @@ import os
 import random
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from tokenstream.errors import DamagedError, StorageError
 from tokenstream.runtime.counters import Counters
+from tokenstream.storage import urls
 
 T = TypeVar("T")
 
@@ -36,6 +38,25 @@ def budget_seconds() -> float:
 
 def is_transient(status: int) -> bool:
     return status in (408, 425, 429) or (status >= 500 and status not in (501, 505, 507))
+
+
+def refetch_on_damage(
+    url: str,
+    attempt: Callable[[], T],
+    *,
+    tries: int,
+    before_retry: Callable[[], object] = lambda: None,
+) -> T:
+    """Repeat `attempt` while it raises DamagedError, since the transfer may be at fault.
+
+    A local file gets one try. An error from `before_retry` is final.
+    """
+    retries = 0 if urls.is_local(url) else tries - 1
+    for _ in range(retries):
+        with suppress(DamagedError):
+            return attempt()
+        before_retry()
+    return attempt()
 
 
 class Fault(Exception):

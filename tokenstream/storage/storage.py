@@ -6,21 +6,25 @@ import re
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, TypeVar, overload
 
 from tokenstream.errors import DamagedError, NotFoundError, TokenstreamError
-from tokenstream.runtime import memory
 from tokenstream.runtime.counters import Counters
 from tokenstream.storage import local, registry, urls
 from tokenstream.storage.backend import Backend, FileInfo, PendingFile
 from tokenstream.storage.cache.ranges import Cache
-from tokenstream.storage.download import Download
+from tokenstream.storage.download import Download, RangeFile
 from tokenstream.storage.pending import LocalFile, SpooledFile
-from tokenstream.storage.retry import WRONG_BYTES_TRIES, DeniedError, Effort, timeout_seconds
+from tokenstream.storage.retry import (
+    WRONG_BYTES_TRIES,
+    DeniedError,
+    Effort,
+    refetch_on_damage,
+    timeout_seconds,
+)
 from tokenstream.storage.secrecy import cut_chain, scrub
-from tokenstream.storage.seekable import RangeFile
 
-Check = Callable[[bytes], object]
+T = TypeVar("T")
 Files = list[FileInfo]
 
 _BUFFER = 2**16
@@ -30,7 +34,8 @@ class Storage:
     """Local paths and URLs of any kind, with retries. Picklable, thread-safe and fork-safe.
 
     `counters` totals "requests", "bytes_fetched", "retries", "cache_hits" and "cache_misses".
-    A `check` raises DamagedError for wrong bytes. Remote ones are then fetched a few times more.
+    A `parse` or `check` raises DamagedError for wrong bytes. Remote ones are then fetched a few
+    times more.
     """
 
     def __init__(
@@ -47,13 +52,21 @@ class Storage:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_backends": {}, "_known_servers": self._known_servers.copy()}
 
-    def read(self, url: str, *, check: Check | None = None) -> bytes:
-        """A whole small object, in one request."""
+    @overload
+    def read(self, url: str) -> bytes: ...
+
+    @overload
+    def read(self, url: str, *, parse: Callable[[bytes], T]) -> T: ...
+
+    def read(self, url: str, *, parse: Callable[[bytes], Any] = bytes) -> Any:
+        """A whole small object, in one request; or what `parse` makes of it."""
         if urls.is_local(url):
-            return self._counted(local.read(_path(url)), check)
+            data = local.read(_path(url))
+            self._count(len(data))
+            return parse(data)
         with self._remote("read", url) as (backend, url, effort):
             try:
-                return self._verified(lambda: Download(backend, url, effort).read(0, None), check)
+                return self._fetch(url, lambda: Download(backend, url, effort).read(0, None), parse)
             except DeniedError as error:
                 if not backend.hides_absence(url, effort):
                     raise
@@ -65,43 +78,59 @@ class Storage:
         start: int,
         end: int,
         *,
-        check: Check | None = None,
+        check: Callable[[bytes], object] | None = None,
         cache_key: str | None = None,
         object_size: int | None = None,
     ) -> bytes:
-        """Exactly the bytes from `start` to `end`, in one request.
+        """`parse_range` for a caller that wants the bytes themselves."""
+
+        def checked(data: bytes) -> bytes:
+            if check:
+                check(data)
+            return data
+
+        return self.parse_range(
+            url, start, end, parse=checked, cache_key=cache_key, object_size=object_size
+        )
+
+    def parse_range(
+        self,
+        url: str,
+        start: int,
+        end: int,
+        *,
+        parse: Callable[[bytes], T],
+        cache_key: str | None = None,
+        object_size: int | None = None,
+    ) -> T:
+        """What `parse` makes of exactly the bytes from `start` to `end`, read in one request.
 
         `cache_key` names the content: remote bytes are then fetched once for each machine.
         """
         if not 0 <= start <= end:
             raise ValueError(f"{start} to {end} is not a range of bytes in {urls.redact(url)}")
         if urls.is_local(url):
-            data, size = local.read_range(_path(url), start, end)
-            if len(data) != end - start or object_size not in (None, size):
-                raise _wrong_size(url, size, end, object_size)
-            return self._counted(data, check)
+            return parse(self._read_local(url, start, end, object_size, local.take_bytes))
 
         def fetch() -> bytes:
             with self._remote("read", url) as (backend, normal, effort):
                 download = Download(backend, normal, effort)
                 data = download.read(start, end) if end > start else b""
-            size = download.size
-            if len(data) != end - start or (size is not None and object_size not in (None, size)):
-                raise _wrong_size(url, size, end, object_size)
+            _check_size(url, len(data), start, end, size=download.size, expected=object_size)
             return data
 
         if cache_key is None or not self.cache.limit:
-            return self._verified(fetch, check)
-        if (cached := self._cached(cache_key, end - start, check)) is not None:
-            return cached
+            return self._fetch(url, fetch, parse)
+        if hit := self._cached(cache_key, end - start, parse):
+            return hit[0]
         # A holder that is suspended, or stuck on a server of its own, must not stop us for good.
         with self.cache.lock(cache_key, timeout=2 * timeout_seconds()):
-            if (cached := self._cached(cache_key, end - start, check)) is not None:
-                return cached
+            if hit := self._cached(cache_key, end - start, parse):
+                return hit[0]
             self.counters.add("cache_misses")
-            data = self._verified(fetch, check)
+            data, parsed = self._fetch(url, fetch, lambda data: (data, parse(data)))
             self.cache.put(cache_key, data)
-            return data
+            return parsed
 
     def read_view(
         self,
@@ -115,13 +144,11 @@ class Storage:
     ) -> memoryview:
         """`read_range` for the hot path, where a local read spares the heap its page faults."""
         if not urls.is_local(url):
-            options: dict[str, Any] = {"cache_key": cache_key, "object_size": object_size}
-            return memoryview(self.read_range(url, start, end, check=check, **options))
-        view = memory.zeros((end - start,), "u1").data
-        filled, size = local.read_into(_path(url), start, view)
-        if filled != len(view) or size != object_size:
-            raise _wrong_size(url, size, end, object_size)
-        self._count(filled)
+            data = self.read_range(
+                url, start, end, check=check, cache_key=cache_key, object_size=object_size
+            )
+            return memoryview(data)
+        view = self._read_local(url, start, end, object_size, local.take_view)
         check(view)
         return view
 
@@ -129,13 +156,14 @@ class Storage:
         """The object in order, in large chunks. Raises if it is replaced meanwhile."""
         if urls.is_local(url):
             for chunk in local.stream(_path(url), start):
-                yield self._counted(chunk, None)
+                self._count(len(chunk))
+                yield chunk
         else:
             with self._remote("read", url) as (backend, url, effort):
                 yield from Download(backend, url, effort).stream(start)
 
-    def open(self, url: str) -> BinaryIO:
-        """A seekable, buffered, read-only file."""
+    def open(self, url: str, *, offset: int = 0, size: int | None = None) -> BinaryIO:
+        """A seekable, buffered, read-only file: the object, or `size` bytes of it from `offset`."""
         info = self.stat(url)
         if info is None:
             self.read_range(url, 0, 1)  # Its error says why.
@@ -146,11 +174,15 @@ class Storage:
                 return self.read_range(url, start, end, object_size=info.size)
             with self._remote("read", url) as (backend, normal, effort):
                 data = Download(backend, normal, effort, info).read(start, end)
-            if len(data) != end - start:
-                raise _wrong_size(url, None, end, None)
+            _check_size(url, len(data), start, end, size=None, expected=None)
             return data
 
-        return io.BufferedReader(RangeFile(read_range, info.size), _BUFFER)
+        rest = max(0, info.size - offset)
+        part = RangeFile(
+            lambda start, end: read_range(offset + start, offset + end),
+            rest if size is None else min(size, rest),
+        )
+        return io.BufferedReader(part, _BUFFER)
 
     def stat(self, url: str) -> FileInfo | None:
         """None when there is no such file, as for a folder."""
@@ -243,54 +275,67 @@ class Storage:
             if effort.known:
                 self._known_servers.add(server)
 
-    def _counted(self, data: bytes, check: Check | None) -> bytes:
+    def _read_local(
+        self,
+        url: str,
+        start: int,
+        end: int,
+        object_size: int | None,
+        take: Callable[[io.BufferedReader, int], local.Data],
+    ) -> local.Data:
+        data, size = local.read_range(_path(url), start, end, take)
+        _check_size(url, len(data), start, end, size=size, expected=object_size)
         self._count(len(data))
-        if check:
-            check(data)
         return data
 
     def _count(self, size: int) -> None:
         self.counters.add("requests")
         self.counters.add("bytes_fetched", size)
 
-    def _verified(self, fetch: Callable[[], bytes], check: Check | None) -> bytes:
-        tries = 0
-        while True:
-            data, tries = fetch(), tries + 1
-            try:
-                if check:
-                    check(data)
-                return data
-            except DamagedError:
-                if tries == WRONG_BYTES_TRIES:
-                    raise
-                self.counters.add("retries")
+    def _fetch(self, url: str, fetch: Callable[[], bytes], parse: Callable[[bytes], T]) -> T:
+        """Damage that `fetch` reports, such as a wrong size, is final. That of `parse` is not."""
+        data = fetch()
 
-    def _cached(self, key: str, size: int, check: Check | None) -> bytes | None:
+        def fetch_again() -> None:
+            nonlocal data
+            self.counters.add("retries")
+            data = fetch()
+
+        return refetch_on_damage(
+            url, lambda: parse(data), tries=WRONG_BYTES_TRIES, before_retry=fetch_again
+        )
+
+    def _cached(self, key: str, size: int, parse: Callable[[bytes], T]) -> tuple[T] | None:
+        """None for a miss. A hit is in a tuple, since `parse` may give anything."""
         data = self.cache.get(key)
         if data is None or len(data) != size:
             return None
         try:
-            if check:
-                check(data)
+            parsed = parse(data)
         except DamagedError:
             self.cache.drop(key)
             return None
         self.counters.add("cache_hits")
-        return data
+        return (parsed,)
 
 
 def _path(url: str) -> str:
     return url if url.startswith("/") else urls.normalize(url)
 
 
-def _wrong_size(url: str, size: int | None, end: int, expected: int | None) -> DamagedError:
+def _check_size(
+    url: str, received: int, start: int, end: int, *, size: int | None, expected: int | None
+) -> None:
+    """Raise unless the whole range came, from an object whose `size` is the `expected` one."""
+    is_other_size = size is not None and expected is not None and size != expected
+    if received == end - start and not is_other_size:
+        return
     if size is None:
         found = f"ends before byte {end:,}"
-    elif expected in (None, size):
-        found = f"has {size:,} bytes where at least {end:,} were expected"
-    else:
+    elif is_other_size:
         found = f"has {size:,} bytes where {expected:,} were expected"
-    return DamagedError(
+    else:
+        found = f"has {size:,} bytes where at least {end:,} were expected"
+    raise DamagedError(
         f"{urls.redact(url)} {found}: it was cut short or replaced. Restore it from a copy."
     )

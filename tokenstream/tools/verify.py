@@ -23,8 +23,9 @@ from tokenstream.runtime.progress import progress_bar
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import FileInfo, Storage, urls
 from tokenstream.storage.cache import derived
+from tokenstream.storage.retry import refetch_on_damage
 
-_REMOTE_TRIES = 3  # A transfer may be at fault, and not the shard.
+_TRIES = 3
 _JOURNAL_SECONDS = 24 * 3600
 
 _log = logging.getLogger("tokenstream")
@@ -128,16 +129,16 @@ def verify(
 
 
 def _verify(storage: Storage, item: Shard | FileInfo) -> _Verdict:
-    tries = 1 if urls.is_local(item.url) else _REMOTE_TRIES
-    while True:
-        try:
-            entry = _indexed(storage, item) if isinstance(item, Shard) else _foreign(storage, item)
-            return _Verdict(sum(entry["runs"]["samples"]))
-        except VersionError:
-            raise
-        except (DataError, NotFoundError) as error:
-            if not (tries := tries - 1) or not isinstance(error, DamagedError):
-                return _Verdict(0, str(error))
+    def attempt() -> ShardEntry:
+        return _indexed(storage, item) if isinstance(item, Shard) else _foreign(storage, item)
+
+    try:
+        entry = refetch_on_damage(item.url, attempt, tries=_TRIES)
+    except VersionError:
+        raise
+    except (DataError, NotFoundError) as error:
+        return _Verdict(0, str(error))
+    return _Verdict(sum(entry["runs"]["samples"]))
 
 
 def _indexed(storage: Storage, shard: Shard) -> ShardEntry:
@@ -152,7 +153,7 @@ def _indexed(storage: Storage, shard: Shard) -> ShardEntry:
     if not entry["runs"]["size"]:  # With no samples, it has no checksum.
         scan(storage, file)
     with closing(storage.stream(shard.url)) as stored:
-        if entry["container"] == "stream":
+        if shard.is_sequential:
             kind, chunks = compression.sniff(stored, where)
             covered = compression.decompress_stream(chunks, kind, where)
         else:

@@ -2,61 +2,99 @@
 
 import threading
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from tokenstream.catalog.catalog import Run
+from tokenstream.catalog.containers.base import Check, Container, Extent
 from tokenstream.catalog.listing import Shard
+from tokenstream.errors import DamagedError
 from tokenstream.formats import compression
 from tokenstream.formats.chunks import ChunkReader
 from tokenstream.formats.index.manifest import checksum
 from tokenstream.storage import Storage, urls
+from tokenstream.storage.retry import refetch_on_damage
 
 _REQUEST_SIZE = 2 << 20
 _MOST_CURSORS = 24
 _MOST_HELD = 64 << 20
 _SHORT_SKIP = 8  # runs
+_TRIES = 3
 
 
-class StreamRuns:
+class _Cursor(NamedTuple):
+    """A decompression that is paused between two runs."""
+
+    url: str
+    next_run: int
+    plain: ChunkReader
+
+
+class Sequential(Container):
     """Reads on from where an earlier read of the shard stopped, and keeps the runs that it passes.
 
     The plan keeps such a shard's runs in order, so this is quick even where no cache has room.
     """
 
+    is_compressed = True
+
     def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+        super().__init__(storage)
         self._lock = threading.Lock()
         self._shard_locks = [threading.Lock() for _ in range(64)]
-        self._cursors: list[tuple[str, int, ChunkReader]] = []  # URL, next run; oldest first
+        self._cursors: list[_Cursor] = []  # oldest first
         self._held: dict[str, bytes] = {}  # by checksum; oldest first
 
-    def read(self, shard: Shard, number: int) -> bytes:
-        """The run's plain bytes, which the caller checks."""
-        runs = shard.entry["runs"]
-        if (data := self._kept(runs["checksum"][number])) is not None:
+    def read_run(self, run: Run, check: Check) -> bytes:
+        def attempt() -> bytes:
+            try:
+                data = self._read(run)
+                check(data)
+            except DamagedError:
+                self._forget(run.shard)
+                raise
             return data
-        with self._shard_locks[hash(shard.url) % len(self._shard_locks)]:
-            if (data := self._kept(runs["checksum"][number])) is not None:
-                return data
-            at, stream = self._take_cursor(shard, number)
-            # Decompressing a few local runs again costs less than writing them and reading back.
-            to_cache = number - at > _SHORT_SKIP or not urls.is_local(shard.url)
-            for passed in range(at, number + 1):
-                data, name = stream.read(runs["size"][passed]), runs["checksum"][passed]
-                if to_cache and self._storage.cache.limit:
-                    if checksum(data) == name:
-                        self._storage.cache.put(f"run-{name}", data)
-                elif passed < number:
-                    self._hold(name, data)
-            if number + 1 < len(runs["size"]):
-                with self._lock:
-                    self._cursors = [
-                        *self._cursors[-_MOST_CURSORS:],
-                        (shard.url, number + 1, stream),
-                    ]
-            return data or b""
 
-    def forget(self, shard: Shard) -> None:
+        return refetch_on_damage(run.shard.url, attempt, tries=_TRIES)
+
+    def salvage_run(self, run: Run) -> bytes:
+        return self._read(run)
+
+    def read_extent(self, run: Run, extent: Extent, check: Check, cache_key: str) -> bytes:
+        run_start, _ = run.byte_range
+        start = extent.block_start - run_start + extent.offset
+        data = self._read(run)[start : start + extent.size]
+        check(data)
+        return data
+
+    def _read(self, run: Run) -> bytes:
+        """The run's plain bytes, unchecked."""
+        if (data := self._kept(run.checksum)) is not None:
+            return data
+        with self._shard_locks[hash(run.shard.url) % len(self._shard_locks)]:
+            if (data := self._kept(run.checksum)) is not None:
+                return data
+            return self._decompress_up_to(run.shard, run.number)
+
+    def _decompress_up_to(self, shard: Shard, number: int) -> bytes:
+        runs, cursor = shard.entry["runs"], self._take_cursor(shard, number)
+        # Decompressing a few local runs again costs less than writing them and reading back.
+        to_cache = number - cursor.next_run > _SHORT_SKIP or not urls.is_local(shard.url)
+        for passed in range(cursor.next_run, number + 1):
+            data, expected = cursor.plain.read(runs["size"][passed]), runs["checksum"][passed]
+            if to_cache and self._storage.cache.limit:
+                if checksum(data) == expected:
+                    self._storage.cache.put(f"run-{expected}", data)
+            elif passed < number:
+                self._hold(expected, data)
+        if number + 1 < len(runs["size"]):
+            with self._lock:
+                del self._cursors[:-_MOST_CURSORS]
+                self._cursors.append(_Cursor(shard.url, number + 1, cursor.plain))
+        return data
+
+    def _forget(self, shard: Shard) -> None:
         with self._lock:
-            self._cursors = [cursor for cursor in self._cursors if cursor[0] != shard.url]
+            self._cursors = [cursor for cursor in self._cursors if cursor.url != shard.url]
             self._held.clear()
 
     def _hold(self, run_checksum: str, data: bytes) -> None:
@@ -78,15 +116,18 @@ class StreamRuns:
             self._storage.counters.add("cache_hits")
         return data
 
-    def _take_cursor(self, shard: Shard, number: int) -> tuple[int, ChunkReader]:
+    def _take_cursor(self, shard: Shard, number: int) -> _Cursor:
+        """The cursor that is nearest before the run, or else a new one at the shard's start."""
         with self._lock:
-            usable = [c for c in self._cursors if c[0] == shard.url and c[1] <= number]
+            usable = [c for c in self._cursors if c.url == shard.url and c.next_run <= number]
             if usable:
-                self._cursors.remove(nearest := max(usable, key=lambda cursor: cursor[1]))
-                return nearest[1:]
-        where = urls.redact(shard.url)
-        kind, chunks = compression.sniff(_chunks(self._storage, shard), where)
-        return 0, ChunkReader(compression.decompress_stream(chunks, kind, where))
+                nearest = max(usable, key=lambda cursor: cursor.next_run)
+                self._cursors.remove(nearest)
+                return nearest
+        label = urls.redact(shard.url)
+        kind, chunks = compression.sniff(_chunks(self._storage, shard), label)
+        plain = compression.decompress_stream(chunks, kind, label)
+        return _Cursor(shard.url, 0, ChunkReader(plain))
 
 
 def _chunks(storage: Storage, shard: Shard) -> Iterator[bytes]:

@@ -87,10 +87,18 @@ def digest(value: Any) -> str:
     return checksum(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
 
 
+def is_sequential(shard: ShardEntry) -> bool:
+    """Whether the shard can only be read from its start. Its runs then tile its plain bytes."""
+    return shard["container"] == "stream"
+
+
 def content_digest(shards: Iterable[ShardEntry]) -> str:
     """Names a data set by its shards' bytes, wherever they are and whatever they are called."""
     # A tar and its gzip have the same runs, but the plan orders a stream's runs differently.
-    texts = ("s" * (s["container"] == "stream") + "".join(s["runs"]["checksum"]) for s in shards)
+    texts = []
+    for shard in shards:
+        mark = "s" if is_sequential(shard) else ""
+        texts.append(mark + "".join(shard["runs"]["checksum"]))
     return checksum(" ".join(texts).encode())
 
 
