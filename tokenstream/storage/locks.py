@@ -1,4 +1,8 @@
-"""Locks between the threads and processes of one machine. They die with their holder."""
+"""Locks between the threads and processes of one machine. They die with their holder.
+
+Two things that a general lock library does not promise are needed here: a lock's file goes away on
+release, and a forked worker never keeps its parent's lock alive.
+"""
 
 import fcntl
 import os
@@ -24,7 +28,8 @@ def file_lock(path: str, timeout: float | None) -> Iterator[bool]:
 
     The file is removed on release, so that a lock for each cache key leaves nothing behind.
     """
-    owner, descriptor = os.getpid(), _acquire(path, timeout)
+    owner = os.getpid()
+    descriptor = _acquire(path, timeout)
     try:
         yield descriptor is not None
     finally:
@@ -45,7 +50,8 @@ def _acquire(path: str, timeout: float | None) -> int | None:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # The last holder may have removed the file after we opened it.
-            if held := os.path.samestat(os.fstat(descriptor), os.stat(path)):
+            held = os.path.samestat(os.fstat(descriptor), os.stat(path))
+            if held:
                 return descriptor
         except (BlockingIOError, FileNotFoundError):
             pass

@@ -3,14 +3,12 @@
 A cache that cannot be written costs time, never an error.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-
-from filelock import FileLock
 
 from tokenstream.errors import StorageError
 from tokenstream.storage.cache.ranges import cache_dir
+from tokenstream.storage.locks import file_lock
 from tokenstream.storage.storage import Storage
 
 
@@ -31,12 +29,6 @@ def store(name: str, data: bytes) -> bool:
     return False
 
 
-@contextmanager
-def lock(name: str) -> Iterator[None]:
+def lock(name: str) -> AbstractContextManager[object]:
     """Lets one process do the work while the others wait. The system frees it if that one dies."""
-    with ExitStack() as stack:
-        with suppress(OSError, NotImplementedError):
-            file = path(f"locks/{name}")
-            file.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(file))
-        yield
+    return file_lock(str(path(f"locks/{name}")), timeout=None)
