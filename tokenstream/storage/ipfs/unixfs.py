@@ -1,8 +1,9 @@
 """Files and folders as IPFS stores them: https://specs.ipfs.tech/unixfs/."""
 
-import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+import mmh3
 
 from tokenstream.errors import DamagedError, DataError
 from tokenstream.storage.ipfs.cid import CID, DAG_PB, RAW, read_varint
@@ -41,9 +42,11 @@ class Node(NamedTuple):
         return len(f"{self.fanout - 1:X}") if self.kind == SHARDED_FOLDER else 0
 
     def slot_label(self, name: str, level: int) -> str:
+        """Each level of a sharded folder takes the next bits of the name's hash, from the top."""
         bits = self.fanout.bit_length() - 1
-        hashed = murmur3(name.encode(errors="surrogateescape"))
-        slot = (hashed << (bits * level) & _MASK) >> (64 - bits)
+        hashed, _ = mmh3.hash64(name.encode(errors="surrogateescape"), signed=False)
+        unused = (hashed << (bits * level)) & _MASK
+        slot = unused >> (64 - bits)
         return f"{slot:0{self.label_length}X}"
 
 
@@ -66,35 +69,6 @@ def decode(cid: CID, block: bytes) -> Node:
     except (ValueError, KeyError, TypeError, AttributeError):
         raise DamagedError(f"The IPFS block {cid} is not a well-formed file or folder.") from None
     return node
-
-
-def murmur3(data: bytes) -> int:
-    """The first 64 bits of MurmurHash3_x64_128, which places a name in a sharded folder."""
-    first, second = 0x87C37B91114253D5, 0x4CF5AD432745937F
-    a = b = 0
-    whole = len(data) // 16
-    padded = data.ljust(16 * (whole + 1), b"\0")
-    for number, (low, high) in enumerate(struct.iter_unpack("<QQ", padded)):
-        a ^= _rotate(low * first, 31) * second & _MASK
-        if number < whole:
-            a = ((_rotate(a, 27) + b) * 5 + 0x52DCE729) & _MASK
-        b ^= _rotate(high * second, 33) * first & _MASK
-        if number < whole:
-            b = ((_rotate(b, 31) + a) * 5 + 0x38495AB5) & _MASK
-    a, b = a ^ len(data), b ^ len(data)
-    return (_avalanche(a + b) + _avalanche(a + 2 * b)) & _MASK
-
-
-def _rotate(value: int, bits: int) -> int:
-    value &= _MASK
-    return (value << bits | value >> (64 - bits)) & _MASK
-
-
-def _avalanche(value: int) -> int:
-    value &= _MASK
-    for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
-        value = (value ^ value >> 33) * factor & _MASK
-    return value ^ value >> 33
 
 
 def _link(message: bytes) -> Link:
