@@ -14,7 +14,6 @@ from tokenstream.errors import ExistsError, NotFoundError, StorageError, Tokenst
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Backend, FileInfo, Reply, is_partial, partial_name
 from tokenstream.storage.retry import Effort, Fault, is_transient
-from tokenstream.storage.secrecy import scrub
 
 T = TypeVar("T")
 
@@ -116,7 +115,7 @@ class FsspecBackend(Backend):
         except (TokenstreamError, ImportError):
             raise
         except Exception as error:
-            reason = scrub(f"{type(error).__name__}: {error}", self._options)
+            reason = urls.scrub(f"{type(error).__name__}: {error}", self._options)
             if _may_pass(error):
                 raise Fault(reason) from None
             if not opened and isinstance(error, ValueError | TypeError):

@@ -1,12 +1,24 @@
-"""URLs and local paths as text. Nothing here touches storage."""
+"""URLs and local paths as text, and keeping their secrets out of messages."""
 
 import os
 import re
+from collections.abc import Iterator, Mapping
+from typing import Any
 from urllib.parse import quote, unquote
 
 _PROTOCOL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]+)(?:://|::(?=.*://))")
 _LOGIN = re.compile(r"(?<=://)[^/?#]*@")
 _WEB = ("http://", "https://")
+_SECRET_NAME = re.compile(r"key|secret|token|passw|auth|credential|cookie|headers|sas", re.I)
+_SECRET_VARIABLES = (
+    "R2_ACCESS_KEY_ID",
+    "R2_SECRET_ACCESS_KEY",
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "LIGHTHOUSE_API_KEY",
+)
+_SHORTEST_SECRET = 12  # Shorter values, such as "test", would also match the names of files.
 
 
 def protocol(url: str) -> str:
@@ -74,6 +86,23 @@ def redact(url: str) -> str:
     return re.sub(r"(https?://[^?#]*)[?#].*", r"\1", url, flags=re.IGNORECASE | re.DOTALL)
 
 
+def scrub(text: str, options: Mapping[str, Any] | None = None) -> str:
+    """`text`, which came from a library or a server, without anything that may be secret."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)  # Logins.
+    text = re.sub(r"\?[\w.%-]+=[^\s'\"]*", "", text)  # Query strings.
+    secrets = list(_secrets_in(options or {}, is_secret=False))
+    secrets += [os.environ.get(variable, "") for variable in _SECRET_VARIABLES]
+    for secret in secrets:
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***")
+    return text
+
+
+def cut_chain(error: BaseException) -> None:
+    """Forget the library errors behind `error`: they hold whole requests, signatures included."""
+    error.__cause__ = error.__context__ = None
+
+
 def has_glob(url: str) -> bool:
     path = _split(url)[0]
     if url.startswith(_WEB):
@@ -93,16 +122,27 @@ def expand_braces(url: str) -> list[str]:
         return [url]
 
 
+def _secrets_in(value: Any, *, is_secret: bool) -> Iterator[str]:
+    """The texts in nested options that lie under a name such as "key" or "token"."""
+    if isinstance(value, Mapping):
+        for option, inner in value.items():
+            named_as_secret = _SECRET_NAME.search(str(option)) is not None
+            yield from _secrets_in(inner, is_secret=is_secret or named_as_secret)
+    elif is_secret and isinstance(value, str):
+        yield value
+        yield from value.split()[1:]  # The token in "Bearer TOKEN" may be quoted alone.
+
+
 def _split(url: str) -> tuple[str, str]:
     """The part that names a file, and what stays at the end: a query, or an outer fsspec URL."""
     if url.startswith(_WEB):
-        path, mark, rest = url.partition("?")
-    elif (start := url.find("://")) > 0 and "://" in url[start + 3 :].partition("::")[2]:
-        cut = url.index("::", start)
-        path, mark, rest = url[:cut], "", url[cut:]
-    else:
-        return url, ""
-    return path, mark + rest
+        path, mark, query = url.partition("?")
+        return path, mark + query
+    scheme, separator, rest = url.partition("://")
+    inner, mark, outer = rest.partition("::")
+    if scheme and "://" in outer:
+        return scheme + separator + inner, mark + outer
+    return url, ""
 
 
 def _path_of_file_url(url: str) -> str:

@@ -15,7 +15,6 @@ from tokenstream.storage.http import client as web
 from tokenstream.storage.ipfs.cid import CID
 from tokenstream.storage.ipfs.discovery import find_node, web_address
 from tokenstream.storage.retry import Effort
-from tokenstream.storage.secrecy import cut_chain, scrub
 from tokenstream.storage.storage import Storage
 
 _MANIFEST, _MARKER = "tokenstream.json", "tokenstream.unfinished"
@@ -76,7 +75,7 @@ def publish(
     try:
         return f"ipfs://{effort.run(attempt)}"
     except StorageError as error:
-        cut_chain(error)
+        urls.cut_chain(error)
         raise
 
 
@@ -176,7 +175,7 @@ def _root_cid(answer: str, effort: Effort) -> str:
         pass
     raise StorageError(
         f"Cannot {effort.action}: the answer names no CID for the folder, so it may not be "
-        f"stored. Look at the node's log and its free space. It ended: {scrub(answer)[-300:]!r}"
+        f"stored. Look at the node's log and its free space. It ended: {urls.scrub(answer)[-300:]!r}"
     )
 
 
@@ -186,5 +185,5 @@ def _refusal(response: web.Response, effort: Effort, lighthouse: bool) -> Storag
         if lighthouse
         else "Check that this is the node's API (usually port 5001), not its gateway."
     )
-    detail = scrub(response.text()).strip()[:300]
+    detail = urls.scrub(response.text()).strip()[:300]
     return StorageError(f"Cannot {effort.action}: {response.describe()} ({detail}). {remedy}")

@@ -22,7 +22,6 @@ from tokenstream.storage import urls
 from tokenstream.storage.backend import Reply
 from tokenstream.storage.locks import setup_lock
 from tokenstream.storage.retry import Effort, Fault, Unreachable, is_transient, timeout_seconds
-from tokenstream.storage.secrecy import scrub
 
 CHUNK = 2**18  # The most that a broken connection makes us fetch twice.
 _CONNECTIONS_KEPT = 64
@@ -149,7 +148,7 @@ class Client:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise StorageError(
                     f"Cannot {effort.action}: the certificate of {host_of(url)} is not trusted "
-                    f"({scrub(str(error))}). SSL_CERT_FILE names a private authority's certificate."
+                    f"({urls.scrub(str(error))}). SSL_CERT_FILE names a private authority's certificate."
                 ) from None
             raise _fault(error, url) from None
         finally:
@@ -261,5 +260,5 @@ def _fault(error: BaseException, url: str) -> Fault:
     if isinstance(error, exceptions.TimeoutError | TimeoutError):
         return Fault(f"{host} stopped answering")
     if isinstance(error, exceptions.SSLError):
-        return Unreachable(f"no secure connection to {host} ({scrub(str(error))})")
+        return Unreachable(f"no secure connection to {host} ({urls.scrub(str(error))})")
     return Fault(f"the connection to {host} broke")

@@ -11,11 +11,11 @@ from botocore.parsers import ResponseParserError
 from fsspec.asyn import sync
 
 from tokenstream.errors import StorageError
+from tokenstream.storage import urls
 from tokenstream.storage.http import client as web
 from tokenstream.storage.retry import Effort, Fault, Unreachable, timeout_seconds
 from tokenstream.storage.s3 import settings as r2
 from tokenstream.storage.s3.errors import failure
-from tokenstream.storage.secrecy import scrub
 
 _BROKEN = (
     exceptions.HTTPClientError,
@@ -102,11 +102,11 @@ class S3Client:
             ) from None
         except exceptions.SSLError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise StorageError(f"Cannot {effort.action}: {scrub(str(error))}") from None
+                raise StorageError(f"Cannot {effort.action}: {urls.scrub(str(error))}") from None
             raise Unreachable(f"no secure connection to {self._host}") from None
         except (exceptions.EndpointConnectionError, exceptions.ConnectTimeoutError):
             raise Unreachable(f"no connection to {self._host}") from None
         except _BROKEN:
             raise Fault(f"the connection to {self._host} broke or stalled") from None
         except exceptions.BotoCoreError as error:
-            raise StorageError(f"Cannot {effort.action}: {scrub(str(error))}") from None
+            raise StorageError(f"Cannot {effort.action}: {urls.scrub(str(error))}") from None

@@ -1,8 +1,8 @@
 """Sorts an S3 server's error answers by what can be done about them."""
 
 from tokenstream.errors import NotFoundError, StorageError
+from tokenstream.storage import urls
 from tokenstream.storage.retry import DeniedError, Effort, Fault, is_transient
-from tokenstream.storage.secrecy import scrub
 
 _TRANSIENT_CODES = {
     "BadDigest",
@@ -30,7 +30,7 @@ def failure(
     answer = f"{host} answered {status} {code}".rstrip()
     if is_transient(status) or code in _TRANSIENT_CODES:
         return Fault(answer, retry_after)
-    message = f"Cannot {effort.action}: {answer}" + (f" ({scrub(text)[:200]})" if text else "")
+    message = f"Cannot {effort.action}: {answer}" + (f" ({urls.scrub(text)[:200]})" if text else "")
     if code == "NoSuchBucket":
         return StorageError(f"{message}. Check the bucket's name, account and jurisdiction.")
     if status == 404 and code != "NoSuchUpload":
