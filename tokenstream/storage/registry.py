@@ -48,9 +48,9 @@ def _make(kind: str, options: dict[str, Any]) -> Backend:
 
         return S3Backend(kind, {name: options[name] for name in options.keys() - _NOT_FOR_S3})
     if kind == "https":
-        from tokenstream.storage.http.backend import WebBackend
+        from tokenstream.storage.http.backend import HTTPBackend
 
-        return WebBackend(options)
+        return HTTPBackend(options)
     if kind == "ipfs":
         from tokenstream.storage.ipfs.backend import IPFSBackend
 

@@ -8,16 +8,16 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from tokenstream.errors import DamagedError, DataError, NotFoundError, StorageError
+from tokenstream.formats.index.manifest import MANIFEST_NAME, MARKER_NAME
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.storage import urls
 from tokenstream.storage.backend import FileInfo
-from tokenstream.storage.http import client as web
+from tokenstream.storage.http.client import HTTPClient, Response
 from tokenstream.storage.ipfs.cid import CID
 from tokenstream.storage.ipfs.discovery import find_node, web_address
 from tokenstream.storage.retry import Effort
 from tokenstream.storage.storage import Storage
 
-_MANIFEST, _MARKER = "tokenstream.json", "tokenstream.unfinished"
 _LIGHTHOUSE = "https://upload.lighthouse.storage"
 _LIGHTHOUSE_QUERY = {"wrap-with-directory": "false", "cid-version": "1"}
 # All that shapes a CID is spelled out, so that a node's own settings do not change it.
@@ -59,7 +59,7 @@ def publish(
     address = web_address(api) if api else _LIGHTHOUSE if lighthouse else find_node()
     query = urlencode(_LIGHTHOUSE_QUERY if lighthouse else _KUBO_QUERY)
     url = f"{address.removesuffix('/api/v0')}/api/v0/add?{query}"
-    client, form = web.Client(headers), _Form(storage, files, with_folders=not lighthouse)
+    client, form = HTTPClient(headers), _Form(storage, files, with_folders=not lighthouse)
     effort = Effort(f"publish {urls.redact(folder)}", storage.counters)
 
     def attempt() -> str:
@@ -83,8 +83,8 @@ def _files_to_publish(storage: Storage, folder: str) -> dict[str, FileInfo]:
     shown = urls.redact(folder)
     named = ((urls.relative(file.url, folder), file) for file in storage.list(folder))
     files = {name: file for name, file in named if "/." not in f"/{name}"}
-    for name in [name for name in files if name.rpartition("/")[2] == _MARKER]:
-        if name.removesuffix(_MARKER) + _MANIFEST not in files:
+    for name in [name for name in files if name.rpartition("/")[2] == MARKER_NAME]:
+        if name.removesuffix(MARKER_NAME) + MANIFEST_NAME not in files:
             raise DataError(
                 f"{urls.redact(urls.parent(files[name].url))} is unfinished: it is being written, "
                 "or its writer was interrupted. Let it finish or write it again, then publish it."
@@ -179,7 +179,7 @@ def _root_cid(answer: str, effort: Effort) -> str:
     )
 
 
-def _refusal(response: web.Response, effort: Effort, lighthouse: bool) -> StorageError:
+def _refusal(response: Response, effort: Effort, lighthouse: bool) -> StorageError:
     remedy = (
         "Check LIGHTHOUSE_API_KEY and the account's balance."
         if lighthouse

@@ -12,7 +12,7 @@ from tokenstream.errors import NotFoundError, StorageError
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Backend, FileInfo, Reply
-from tokenstream.storage.http import client as web
+from tokenstream.storage.http.client import HTTPClient, Response, range_header, reply_of
 from tokenstream.storage.retry import DeniedError, Effort, Fault
 
 _PAGE = re.compile(rb"\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head|body|pre|!--)", re.IGNORECASE)
@@ -21,14 +21,14 @@ _PROBE_BYTES = 256
 _DEEPEST_FOLDER = 32
 
 
-class WebBackend(Backend):
+class HTTPBackend(Backend):
     def __init__(self, options: Mapping[str, Any]) -> None:
         headers = options.get("headers") or options.get("client_kwargs", {}).get("headers")
-        self._client = web.Client(headers)
+        self._client = HTTPClient(headers)
 
     def get(self, url: str, start: int, end: int | None, effort: Effort) -> Reply:
-        response = self._request(url, effort, web.range_header(start, end))
-        reply = web.reply_of(response, start)
+        response = self._request(url, effort, range_header(start, end))
+        reply = reply_of(response, start)
         if start or not _is_labelled_html(response) or urls.name(url).endswith((".html", ".htm")):
             return reply
         # Folders, login forms and many "not found" pages come with the status 200.
@@ -98,7 +98,7 @@ class WebBackend(Backend):
                 found += self._links(urls.join(url, name), effort, deep, depth + 1)
         return found
 
-    def _request(self, url: str, effort: Effort, headers: Mapping[str, str]) -> web.Response:
+    def _request(self, url: str, effort: Effort, headers: Mapping[str, str]) -> Response:
         response = self._client.request(url, effort, headers)
         if response.status in (200, 206, 416):
             return response
@@ -114,5 +114,5 @@ class WebBackend(Backend):
         raise StorageError(message)
 
 
-def _is_labelled_html(response: web.Response) -> bool:
+def _is_labelled_html(response: Response) -> bool:
     return response.headers.get("Content-Type", "").startswith("text/html")

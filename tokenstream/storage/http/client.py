@@ -80,7 +80,7 @@ class Response:
         self._raw.release_conn()
 
 
-class Client:
+class HTTPClient:
     """Pooled connections for one process."""
 
     def __init__(

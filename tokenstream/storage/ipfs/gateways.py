@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenstream.errors import StorageError
 from tokenstream.storage import urls
-from tokenstream.storage.http import client as web
+from tokenstream.storage.http.client import HTTPClient, Response, host_of
 from tokenstream.storage.ipfs.cid import CID, IDENTITY, read_varint
 from tokenstream.storage.ipfs.discovery import find_gateways
 from tokenstream.storage.retry import Backoff, Effort, Fault, Unreachable, WrongBytes
@@ -28,7 +28,7 @@ class Gateways:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._addresses = find_gateways(options)
-        self._client = web.Client(options.get("headers"))
+        self._client = HTTPClient(options.get("headers"))
         self._current = 0
         # How many archives in a row were refused or off range, and when the last one was.
         self._strikes: dict[str, tuple[int, float]] = {}
@@ -114,7 +114,7 @@ class Gateways:
         if cid.matches(block):
             return block
         if not response.headers.get("Content-Type", "").startswith(_RAW):
-            raise StorageError(f"{web.host_of(url)} does not serve blocks that can be verified")
+            raise StorageError(f"{host_of(url)} does not serve blocks that can be verified")
         raise _wrong_bytes(address, cid)
 
 
@@ -122,7 +122,7 @@ class Archive:
     """A CAR stream, read as far as each wanted block. Nothing about it is trusted."""
 
     def __init__(
-        self, gateways: Gateways, address: str, response: web.Response, effort: Effort
+        self, gateways: Gateways, address: str, response: Response, effort: Effort
     ) -> None:
         self._gateways, self._address = gateways, address
         self._response, self._effort = response, effort

@@ -11,11 +11,11 @@ from typing import IO, TYPE_CHECKING, Any
 from tokenstream.errors import NotFoundError, StorageError
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Backend, FileInfo, Reply
-from tokenstream.storage.http import client as web
+from tokenstream.storage.http.client import HTTPClient, host_of, range_header, reply_of, version_of
 from tokenstream.storage.locks import setup_lock
 from tokenstream.storage.retry import DeniedError, Effort
-from tokenstream.storage.s3 import settings as r2
 from tokenstream.storage.s3.errors import RefusedError, failure
+from tokenstream.storage.s3.settings import plain_signer
 from tokenstream.storage.s3.upload import Upload
 
 if TYPE_CHECKING:
@@ -33,13 +33,13 @@ class S3Backend(Backend):
         self._protocol, self._options = protocol, dict(options)
         self._started: S3Client | None = None
         self._signed: dict[tuple[str, str], tuple[float, str]] = {}
-        self._signer = r2.plain_signer(options) if protocol == "r2" else None
+        self._signer = plain_signer(options) if protocol == "r2" else None
         if self._signer:  # s3fs starts later, when the environment may name another account.
             keys = self._signer.credentials
             self._options = {**options, "key": keys.access_key, "secret": keys.secret_key}
             self._options["endpoint_url"] = self._signer.endpoint
         ca_file = os.environ.get("AWS_CA_BUNDLE") if self._signer else self._client.ca_file
-        self._web = web.Client(ca_file=ca_file)
+        self._web = HTTPClient(ca_file=ca_file)
 
     @property
     def _client(self) -> "S3Client":
@@ -57,12 +57,12 @@ class S3Backend(Backend):
         if not (self._signer or self._client.signs_urls):
             return self._get_through_botocore(bucket, key, start, end, effort)
         signed = self._signed_url(bucket, key, effort)
-        response = self._web.request(signed, effort, web.range_header(start, end))
+        response = self._web.request(signed, effort, range_header(start, end))
         if response.status in (200, 206, 416):
-            return web.reply_of(response, start)
+            return reply_of(response, start)
         fields = dict(re.findall(r"<(Code|Message)>([^<]*)", response.text()))
         code, text = fields.get("Code", ""), fields.get("Message", "")
-        raise failure(effort, web.host_of(signed), response.status, code, text)
+        raise failure(effort, host_of(signed), response.status, code, text)
 
     def stat(self, url: str, effort: Effort) -> FileInfo | None:
         bucket, key = _locate(url)
@@ -80,7 +80,7 @@ class S3Backend(Backend):
                 if reply.size is None:
                     raise
                 return FileInfo(url, reply.size, reply.version)
-        return FileInfo(url, head["ContentLength"], web.version_of(head.get("ETag", "")))
+        return FileInfo(url, head["ContentLength"], version_of(head.get("ETag", "")))
 
     def files(self, url: str, effort: Effort, *, deep: bool) -> list[FileInfo]:
         bucket, key = _locate(url)
@@ -93,7 +93,7 @@ class S3Backend(Backend):
                 FileInfo(
                     urls.join(url, entry["Key"][len(prefix) :]),
                     entry["Size"],
-                    web.version_of(entry.get("ETag", "")),
+                    version_of(entry.get("ETag", "")),
                 )
                 for entry in page.get("Contents", ())
                 if not entry["Key"].endswith("/")  # A console's mark for an empty folder.
@@ -146,7 +146,7 @@ class S3Backend(Backend):
     def _get_through_botocore(
         self, bucket: str, key: str, start: int, end: int | None, effort: Effort
     ) -> Reply:
-        wanted = web.range_header(start, end)
+        wanted = range_header(start, end)
         try:
             answer = self._client.call("get_object", effort, Bucket=bucket, Key=key, **wanted)
         except RefusedError as error:
@@ -164,7 +164,7 @@ class S3Backend(Backend):
                 yield chunk
 
         size = int(span.rpartition("/")[2]) if span else answer["ContentLength"]
-        version = web.version_of(answer.get("ETag", ""))
+        version = version_of(answer.get("ETag", ""))
         return Reply(chunks(), size, version, partial(self._client.soon, body.close))
 
 

@@ -12,10 +12,10 @@ from fsspec.asyn import sync
 
 from tokenstream.errors import StorageError
 from tokenstream.storage import urls
-from tokenstream.storage.http import client as web
+from tokenstream.storage.http.client import host_of
 from tokenstream.storage.retry import Effort, Fault, Unreachable, timeout_seconds
-from tokenstream.storage.s3 import settings as r2
 from tokenstream.storage.s3.errors import failure
+from tokenstream.storage.s3.settings import NO_KEYS, r2_arguments, s3_arguments
 
 _BROKEN = (
     exceptions.HTTPClientError,
@@ -34,8 +34,8 @@ _NO_S3_KEYS = (
 
 class S3Client:
     def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
-        self._keys_remedy = r2.NO_KEYS if protocol == "r2" else _NO_S3_KEYS
-        arguments = r2.r2_arguments(options) if protocol == "r2" else r2.s3_arguments(options)
+        self._keys_remedy = NO_KEYS if protocol == "r2" else _NO_S3_KEYS
+        arguments = r2_arguments(options) if protocol == "r2" else s3_arguments(options)
         arguments["config_kwargs"] = {
             "connect_timeout": timeout_seconds(),
             "read_timeout": timeout_seconds(),
@@ -46,7 +46,7 @@ class S3Client:
         }
         self._fs = s3fs.S3FileSystem(**{**arguments, "skip_instance_cache": True})
         try:
-            self._host = web.host_of(self._fs.connect().meta.endpoint_url)
+            self._host = host_of(self._fs.connect().meta.endpoint_url)
         except exceptions.BotoCoreError as error:
             raise StorageError(f"Cannot use {protocol}://: {error}. {self._keys_remedy}") from None
         self.ca_file: str | None = self._fs.session.get_config_variable("ca_bundle")
