@@ -1,6 +1,8 @@
+import uuid
+
 import pytest
 
-from tokenstream.storage import registry, retry
+from tokenstream.storage import retry
 
 
 @pytest.fixture(autouse=True)
@@ -10,6 +12,6 @@ def short_waits(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def no_remembered_blocks():
-    for identity in [name for name in registry._backends if name.startswith("('ipfs'")]:
-        del registry._backends[identity]
+def no_remembered_blocks(monkeypatch):
+    """A change to any IPFS variable gives a new backend, which has fetched nothing yet."""
+    monkeypatch.setenv("IPFS_TEST_ID", uuid.uuid4().hex)

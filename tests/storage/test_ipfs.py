@@ -163,6 +163,6 @@ def test_the_fsspec_filesystem_reads_ranges(added, ipfs):
     with fs.open(url) as file:
         file.seek(4_000_000)
         assert file.read(5) == data[4_000_000:4_000_005]
-    assert fs._storage.counters.totals()["bytes_fetched"] < 1_000_000
+    assert fs.counters.totals()["bytes_fetched"] < 1_000_000
     with pytest.raises(PermissionError):
         fs.open(url, "wb")

@@ -12,7 +12,7 @@ from tests.support.daemons import KEY, SECRET, S3Server
 from tokenstream.errors import NotFoundError, StorageError
 from tokenstream.storage import Storage
 from tokenstream.storage.filesystems.r2 import R2FileSystem
-from tokenstream.storage.s3 import upload as s3_upload
+from tokenstream.storage.s3 import upload
 from tokenstream.storage.s3.settings import r2_arguments
 
 PART = 5 * 2**20
@@ -20,7 +20,7 @@ PART = 5 * 2**20
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(s3_upload, "PART_SIZE", PART)
+    monkeypatch.setattr(upload, "PART_SIZE", PART)
 
 
 def uploads(server, bucket, key):
@@ -191,8 +191,8 @@ def test_the_proxy_refuses_unequal_parts_as_r2_does(bucket, s3_proxy, noise):
 
 
 def test_huge_files_get_larger_parts():
-    assert s3_upload.part_size(10**9) == s3_upload.PART_SIZE
-    assert 10**12 / s3_upload.part_size(10**12) <= 10_000
+    assert upload.part_size(10**9) == upload.PART_SIZE
+    assert 10**12 / upload.part_size(10**12) <= 10_000
 
 
 def test_a_lost_answer_is_not_mistaken_for_another_writer(bucket, s3_proxy, small_parts, noise):

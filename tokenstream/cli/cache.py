@@ -21,9 +21,9 @@ def show(context: typer.Context) -> None:
     limit = format_size(cache.limit) if cache.limit else "off"
     print(f"folder:  {printable(cache_dir())}")
     print(f"limit:   {limit}")
-    for label, usage in zip(("blocks: ", "indexes:"), cache.usage(), strict=True):
+    for heading, usage in zip(("blocks: ", "indexes:"), cache.usage(), strict=True):
         files = f"{usage.files:,} file{'' if usage.files == 1 else 's'}"
-        print(f"{label} {format_size(usage.size)} in {files}")
+        print(f"{heading} {format_size(usage.size)} in {files}")
 
 
 @app.command()

@@ -23,8 +23,7 @@ def publish(
     from tokenstream.tools.publish import publish as add_and_pin
 
     options = storage_options(storage_option)
-    print(
-        add_and_pin(
-            source, api=api, lighthouse=lighthouse, progress=not quiet, storage_options=options
-        )
+    url = add_and_pin(
+        source, api=api, lighthouse=lighthouse, progress=not quiet, storage_options=options
     )
+    print(url)

@@ -95,9 +95,9 @@ class FsspecBackend(Backend):
             effort.run(lambda: self._call(url, effort, lambda fs, path: fs.rm_file(path)))
 
     def _open(self, url: str) -> tuple[Any, str]:
-        for protocol, home in _OURS.items():
+        for protocol, class_path in _OURS.items():
             if f"::{protocol}://" in url:
-                fsspec.register_implementation(protocol, home, clobber=True)
+                fsspec.register_implementation(protocol, class_path, clobber=True)
         fs, path = fsspec.core.url_to_fs(url, **self._options)
         if fs.async_impl and fs.cachable:
             self._connected.add(fs)  # A forked child must not close its parent's connections.
@@ -116,24 +116,25 @@ class FsspecBackend(Backend):
             raise
         except Exception as error:
             reason = urls.scrub(f"{type(error).__name__}: {error}", self._options)
-            if _may_pass(error):
+            if _is_worth_retrying(error):
                 raise Fault(reason) from None
             if not opened and isinstance(error, ValueError | TypeError):
                 raise ValueError(f"Cannot {effort.action}: {reason}") from None
             raise StorageError(f"Cannot {effort.action}: {reason}") from None
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_worth_retrying(error: Exception) -> bool:
     answer = getattr(error, "response", error)
     for name in ("status", "status_code", "code"):
         status = getattr(answer, name, None)
         if isinstance(status, int) and status >= 400:
             return is_transient(status)
-    libraries = {kind.__name__ for kind in type(error).__mro__}
+    # By name, since aiohttp and httpx need not be loaded.
+    class_names = {kind.__name__ for kind in type(error).__mro__}
     return (
         isinstance(error, ConnectionError | TimeoutError | asyncio.TimeoutError | EOFError)
         or getattr(error, "errno", None) in (errno.EIO, errno.EBUSY, errno.ENETUNREACH)
-        or bool(libraries & {"ClientConnectionError", "ClientPayloadError", "TransportError"})
+        or bool(class_names & {"ClientConnectionError", "ClientPayloadError", "TransportError"})
     )
 
 

@@ -18,18 +18,19 @@ from tokenstream.storage.local import failure
 _HOST_TAG = f"{zlib.crc32(socket.gethostname().encode()):08x}"
 _ABANDONED_SECONDS = 24 * 3600
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+_WRITEBACK_STEP = 8 << 20
 
 _next_sweep: dict[str, float] = {}
-
-_WRITEBACK_STEP = 8 << 20
 
 
 class LocalFile(PendingFile):
     """Written under a hidden name beside its target, then renamed. Locked while in the making."""
 
     def __init__(self, path: str, *, exclusive: bool = False) -> None:
-        self._path, self._exclusive, self._committed = path, exclusive, False
-        self._size = self._sent = 0
+        self._path, self._exclusive = path, exclusive
+        self._committed = False
+        self._size = 0
+        self._sent = 0  # How much of it the disk has been told to write.
         folder, name = os.path.split(path)
         try:
             os.makedirs(folder, exist_ok=True)
@@ -53,11 +54,11 @@ class LocalFile(PendingFile):
             self.discard()
             raise failure("write", self._path, error) from None
         self._size += written
-        if self._size - self._sent >= _WRITEBACK_STEP and hasattr(os, "posix_fadvise"):
+        unsent = self._size - self._sent
+        if unsent >= _WRITEBACK_STEP and hasattr(os, "posix_fadvise"):
             # This starts the disk on the new bytes, so that `commit` has little to wait for.
             with suppress(OSError):
-                new = self._sent, self._size - self._sent
-                os.posix_fadvise(self._file.fileno(), *new, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(self._file.fileno(), self._sent, unsent, os.POSIX_FADV_DONTNEED)
             self._sent = self._size
         return written
 
@@ -100,9 +101,11 @@ class LocalFile(PendingFile):
 class SpooledFile(PendingFile):
     """Gathered in a temporary file that has no name, then uploaded."""
 
-    def __init__(self, shown: str, upload: Callable[[IO[bytes], int], None]) -> None:
-        self._shown, self._upload = shown, upload
-        self._size, self._pid, self._committed = 0, os.getpid(), False
+    def __init__(self, label: str, upload: Callable[[IO[bytes], int], None]) -> None:
+        self._label, self._upload = label, upload
+        self._committed = False
+        self._size = 0
+        self._pid = os.getpid()
         try:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         except OSError as error:
@@ -121,7 +124,7 @@ class SpooledFile(PendingFile):
         if self._committed:
             return
         if self._file.closed:
-            raise StorageError(f"Cannot finish {self._shown}: it was discarded. Write it again.")
+            raise StorageError(f"Cannot finish {self._label}: it was discarded. Write it again.")
         try:
             self._upload(self._file, self._size)
             self._committed = True
@@ -135,7 +138,7 @@ class SpooledFile(PendingFile):
 
     def _failure(self, error: OSError) -> StorageError:
         return StorageError(
-            f"Cannot keep {self._shown} in {tempfile.gettempdir()} until it is uploaded: "
+            f"Cannot keep {self._label} in {tempfile.gettempdir()} until it is uploaded: "
             f"{error.strerror}. Set TMPDIR to a folder with room for a few shards."
         )
 

@@ -10,7 +10,17 @@ from tokenstream.storage.locks import setup_lock
 
 _KINDS = {"r2": "r2", "s3": "s3", "s3a": "s3", "http": "https", "https": "https", "ipfs": "ipfs"}
 _NOT_FOR_S3 = {"headers", "gateway", "gateway_addr"}
-_SETTINGS = ("R2_", "AWS_", "IPFS", "SSL_CERT", "TOKENSTREAM_TIMEOUT", "HOME", "XDG_CONFIG_HOME")
+# The variables that a backend reads when it is made begin with one of these.
+_SETTINGS = (
+    "R2_",
+    "AWS_",
+    "IPFS",
+    "SSL_CERT",
+    "REQUESTS_CA_BUNDLE",
+    "TOKENSTREAM_TIMEOUT",
+    "HOME",
+    "XDG_CONFIG_HOME",
+)
 
 _backends: dict[str, Backend] = {}
 _inherited: list[Backend] = []
@@ -37,8 +47,11 @@ def _options_for(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
     if kind_of(url) == "fsspec" and "::" in url:
         return dict(options)
     nested = {name for name in (*_KINDS, protocol) if isinstance(options.get(name), Mapping)}
-    own: Any = next((options[name] for name in (protocol, kind_of(url)) if name in nested), {})
-    return {**{name: value for name, value in options.items() if name not in nested}, **own}
+    common = {name: value for name, value in options.items() if name not in nested}
+    for name in (protocol, kind_of(url)):
+        if name in nested:
+            return {**common, **options[name]}
+    return common
 
 
 def _make(kind: str, options: dict[str, Any]) -> Backend:

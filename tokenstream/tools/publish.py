@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -56,10 +56,16 @@ def publish(
     storage, folder = Storage(storage_options), urls.normalize(source)
     files = _files_to_publish(storage, folder)
     headers = {"Authorization": f"Bearer {_lighthouse_key()}"} if lighthouse else {}
-    address = web_address(api) if api else _LIGHTHOUSE if lighthouse else find_node()
+    if api:
+        address = web_address(api)
+    elif lighthouse:
+        address = _LIGHTHOUSE
+    else:
+        address = find_node()
     query = urlencode(_LIGHTHOUSE_QUERY if lighthouse else _KUBO_QUERY)
     url = f"{address.removesuffix('/api/v0')}/api/v0/add?{query}"
-    client, form = HTTPClient(headers), _Form(storage, files, with_folders=not lighthouse)
+    client = HTTPClient(headers)
+    form = _Form(storage, files, with_folders=not lighthouse)
     effort = Effort(f"publish {urls.redact(folder)}", storage.counters)
 
     def attempt() -> str:
@@ -80,10 +86,11 @@ def publish(
 
 
 def _files_to_publish(storage: Storage, folder: str) -> dict[str, FileInfo]:
-    shown = urls.redact(folder)
+    label = urls.redact(folder)
     named = ((urls.relative(file.url, folder), file) for file in storage.list(folder))
-    files = {name: file for name, file in named if "/." not in f"/{name}"}
-    for name in [name for name in files if name.rpartition("/")[2] == MARKER_NAME]:
+    files = {name: file for name, file in named if not _is_hidden(name)}
+    markers = [name for name in files if name.rpartition("/")[2] == MARKER_NAME]
+    for name in markers:
         if name.removesuffix(MARKER_NAME) + MANIFEST_NAME not in files:
             raise DataError(
                 f"{urls.redact(urls.parent(files[name].url))} is unfinished: it is being written, "
@@ -93,10 +100,14 @@ def _files_to_publish(storage: Storage, folder: str) -> dict[str, FileInfo]:
     if files:
         return files
     if storage.stat(folder):
-        raise ValueError(f"{shown} is a file. Publish the folder that holds the data set.")
+        raise ValueError(f"{label} is a file. Publish the folder that holds the data set.")
     raise NotFoundError(
-        f"{shown} does not exist or holds no files, so there is nothing to publish."
+        f"{label} does not exist or holds no files, so there is nothing to publish."
     )
+
+
+def _is_hidden(name: str) -> bool:
+    return any(part.startswith(".") for part in name.split("/"))
 
 
 class _Form:
@@ -114,7 +125,7 @@ class _Form:
         self._parts = [(self._head(path, entries[path]), entries[path]) for path in sorted(entries)]
         self._tail = f"--{self._boundary}--\r\n".encode()
         self.length = len(self._tail) + sum(
-            len(head) + (file.size if file else 0) + 2 for head, file in self._parts
+            len(head) + (file.size if file else 0) + len(b"\r\n") for head, file in self._parts
         )
         self.headers = {
             "Content-Type": f"multipart/form-data; boundary={self._boundary}",
@@ -125,19 +136,25 @@ class _Form:
         for head, file in self._parts:
             yield head
             advance(len(head))
-            sent = 0
-            for chunk in self._storage.stream(file.url) if file else ():
-                sent += len(chunk)
-                if file and sent > file.size:
-                    break
-                yield chunk
-                advance(len(chunk))
-            if file and sent != file.size:
-                raise DamagedError(
-                    f"{urls.redact(file.url)} changed while it was being published. Publish again."
-                )
+            if file:
+                for chunk in self._content(file):
+                    yield chunk
+                    advance(len(chunk))
             yield b"\r\n"
         yield self._tail
+
+    def _content(self, file: FileInfo) -> Iterator[bytes]:
+        """Exactly the bytes that Content-Length announced for `file`, or an error."""
+        size = 0
+        for chunk in self._storage.stream(file.url):
+            size += len(chunk)
+            if size > file.size:
+                break
+            yield chunk
+        if size != file.size:
+            raise DamagedError(
+                f"{urls.redact(file.url)} changed while it was being published. Publish again."
+            )
 
     def _head(self, path: tuple[str, ...], file: FileInfo | None) -> bytes:
         name = quote("/".join(path), errors="surrogateescape")
@@ -155,28 +172,28 @@ def _lighthouse_key() -> str:
 
 
 def _root_cid(answer: str, effort: Effort) -> str:
-    """One JSON value, or one for each line. The root comes last, and only on success."""
-    entries: list[Any] = []
-    try:
-        whole = json.loads(answer)
-        entries = whole if isinstance(whole, list) else [whole]
-    except ValueError:
-        for line in answer.splitlines():
-            try:
-                entries.append(json.loads(line))
-            except ValueError:
-                entries.append(line)
-    last = entries[-1] if entries and isinstance(entries[-1], dict) else {}
-    try:
-        if "/" not in str(last.get("Name")):
-            CID.parse(str(last.get("Hash")))
-            return str(last["Hash"])
-    except ValueError:
-        pass
+    """The root's entry comes last, and only on success. Every other has a slash in its name."""
+    last = _last_entry(answer)
+    if isinstance(last, dict) and "/" not in str(last.get("Name")):
+        cid = str(last.get("Hash"))
+        with suppress(ValueError):
+            CID.parse(cid)
+            return cid
+    ending = urls.scrub(answer)[-300:]
     raise StorageError(
         f"Cannot {effort.action}: the answer names no CID for the folder, so it may not be "
-        f"stored. Look at the node's log and its free space. It ended: {urls.scrub(answer)[-300:]!r}"
+        f"stored. Look at the node's log and its free space. It ended: {ending!r}"
     )
+
+
+def _last_entry(answer: str) -> Any:
+    """An answer is one entry in JSON, a list of them, or one on each line. None if it is not."""
+    with suppress(ValueError, IndexError):
+        whole = json.loads(answer)
+        return whole[-1] if isinstance(whole, list) else whole
+    with suppress(ValueError, IndexError):
+        return json.loads(answer.splitlines()[-1])
+    return None
 
 
 def _refusal(response: Response, effort: Effort, lighthouse: bool) -> StorageError:

@@ -31,6 +31,7 @@ _DIGEST = 16
 _PAGE = 4096
 _KEPT_AFTER_EVICTION = 0.9
 _MOST_KEPT_FREE = 2 * 10**9
+_USAGE_DIGITS = 20
 _USAGE_WAIT_SECONDS = 10
 _KEY = re.compile(r"[0-9a-z-]{1,200}")
 
@@ -111,7 +112,8 @@ class Cache:
 
     def clear(self, *, indexes: bool = True) -> None:
         """Remove only what is ours: the folder may be one that the user also keeps files in."""
-        for name in (_BLOCKS, "locks", *([_INDEXES] if indexes else [])):
+        names = [_BLOCKS, "locks", _INDEXES] if indexes else [_BLOCKS, "locks"]
+        for name in names:
             folder = cache_dir() / name
             shutil.rmtree(folder, ignore_errors=True)
             if folder.exists() and not os.access(folder, os.W_OK):
@@ -123,9 +125,10 @@ class Cache:
         folder = cache_dir()
         disk = shutil.disk_usage(folder)
         spare = disk.free - min(disk.total // 20, _MOST_KEPT_FREE)  # Checkpoints need room too.
-        with open(os.open(folder / "usage", os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0) as ledger:
-            text = ledger.read(20)
-            used = int(text) if len(text) == 20 and text.isdigit() else None
+        descriptor = os.open(folder / "usage", os.O_RDWR | os.O_CREAT, 0o666)
+        with open(descriptor, "r+b", buffering=0) as usage:
+            text = usage.read(_USAGE_DIGITS)
+            used = int(text) if len(text) == _USAGE_DIGITS and text.isdigit() else None
             if used is None or used + needed > self.limit or needed > spare:
                 entries = sorted(_scan(folder / _BLOCKS))
                 used = sum(size for _, size, _ in entries)
@@ -138,7 +141,7 @@ class Cache:
                     used -= size
                 if used + needed > limit:
                     return False
-            os.pwrite(ledger.fileno(), b"%020d" % (used + needed), 0)
+            os.pwrite(descriptor, str(used + needed).zfill(_USAGE_DIGITS).encode(), 0)
         return True
 
     def _warn(self, reason: str) -> None:
@@ -171,6 +174,7 @@ def _on_disk(size: int) -> int:
 
 
 def _scan(folder: Path) -> list[tuple[int, int, str]]:
+    """Each entry's time of last use, size on disk and path."""
     entries = []
     for entry in os.scandir(folder):
         with suppress(FileNotFoundError):

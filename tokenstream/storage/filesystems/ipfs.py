@@ -19,7 +19,9 @@ class IPFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
-        self._options, self._storage = options, Storage(options)
+        self._options = options
+        self._storage = Storage(options)
+        self.counters = self._storage.counters
 
     def info(self, path: str, **kwargs: Any) -> dict[str, Any]:
         url = self._url(path)
@@ -31,7 +33,10 @@ class IPFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def ls(self, path: str, detail: bool = True, **kwargs: Any) -> list[Any]:
         url = self._url(path)
         children = self._backend(url).children(url, self._effort(url))
-        entries = [self.info(path)] if children is None else [self._entry(*c) for c in children]
+        if children is None:
+            entries = [self.info(path)]
+        else:
+            entries = [self._entry(child, info) for child, info in children]
         entries.sort(key=lambda entry: entry["name"])
         return entries if detail else [entry["name"] for entry in entries]
 
@@ -62,7 +67,7 @@ class IPFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return backend
 
     def _effort(self, url: str) -> Effort:
-        return Effort(f"list {url}", self._storage.counters)
+        return Effort(f"list {url}", self.counters)
 
     def _entry(self, url: str, info: FileInfo | None) -> dict[str, Any]:
         name = self._strip_protocol(url)

@@ -29,7 +29,8 @@ class HTTPBackend(Backend):
     def get(self, url: str, start: int, end: int | None, effort: Effort) -> Reply:
         response = self._request(url, effort, range_header(start, end))
         reply = reply_of(response, start)
-        if start or not _is_labelled_html(response) or urls.name(url).endswith((".html", ".htm")):
+        wants_html = urls.name(url).endswith((".html", ".htm"))
+        if start or wants_html or not _is_html(response):
             return reply
         # Folders, login forms and many "not found" pages come with the status 200.
         first = next(reply.chunks, b"")
@@ -76,7 +77,7 @@ class HTTPBackend(Backend):
         def attempt() -> str:
             response = self._request(folder + mark + query, effort, {})
             try:
-                page = b"".join(response.chunks()) if _is_labelled_html(response) else b""
+                page = b"".join(response.chunks()) if _is_html(response) else b""
             finally:
                 response.close()
             return page.decode(errors="replace")
@@ -107,12 +108,13 @@ class HTTPBackend(Backend):
             raise NotFoundError(f"{urls.redact(url)} does not exist ({response.describe()}).")
         message = f"Cannot {effort.action}: {response.describe()}."
         if response.status in (401, 403):
-            raise (DeniedError if response.status == 403 else StorageError)(
+            kind = DeniedError if response.status == 403 else StorageError
+            raise kind(
                 f"{message} Check the address and that any signature in it is still valid, or "
                 'give a login with storage_options={"headers": {"Authorization": ...}}.'
             )
         raise StorageError(message)
 
 
-def _is_labelled_html(response: Response) -> bool:
+def _is_html(response: Response) -> bool:
     return response.headers.get("Content-Type", "").startswith("text/html")

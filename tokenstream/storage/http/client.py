@@ -23,11 +23,11 @@ from tokenstream.storage.backend import Reply
 from tokenstream.storage.locks import setup_lock
 from tokenstream.storage.retry import Effort, Fault, Unreachable, is_transient, timeout_seconds
 
-CHUNK = 2**18  # The most that a broken connection makes us fetch twice.
+_CHUNK = 2**18  # The most that a broken connection makes us fetch twice.
 _CONNECTIONS_KEPT = 64
 _REDIRECTS = 10
 _NETWORK_ERRORS = (exceptions.HTTPError, http.client.HTTPException, OSError)
-_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)")
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
 
 _this_thread = threading.local()
 
@@ -45,11 +45,12 @@ class Response:
     """A reply whose body is still to be read. Network errors become `Fault`s."""
 
     def __init__(self, raw: Any, url: str, effort: Effort) -> None:
-        self._raw, self._effort, self.url = raw, effort, url
+        self._raw, self._effort = raw, effort
+        self.url = url
         self.status: int = raw.status
         self.headers: Mapping[str, str] = raw.headers
 
-    def read(self, size: int = CHUNK) -> bytes:
+    def read(self, size: int = _CHUNK) -> bytes:
         """`size` bytes, or fewer at the end."""
         try:
             data: bytes = self._raw.read(size, decode_content=False)
@@ -104,20 +105,23 @@ class HTTPClient:
         timeout: float | None = None,
     ) -> Response:
         """One attempt at a GET, or with `body` a POST. A status worth retrying is a `Fault`."""
-        home, private = _origin(url), {**_login_header(url), **self._headers}
+        first_origin = _origin(url)
+        private = {**_login_header(url), **self._headers}  # Not for a host that we are sent on to.
         for _ in range(_REDIRECTS):
             sent = {
                 "User-Agent": f"tokenstream/{__version__}",
                 "Accept-Encoding": "identity",
-                **(private if _origin(url) == home else {}),
+                **(private if _origin(url) == first_origin else {}),
                 **(headers or {}),
             }
             response = self._send(url, effort, sent, body, timeout or self._timeout)
             location = response.headers.get("Location")
+            # Kubo answers a POST that it refuses with 500, and says why in the body.
+            is_refused_post = body is not None and response.status == 500
             if body is None and location and response.status in (301, 302, 303, 307, 308):
                 response.text()
                 url = urljoin(url, location)
-            elif is_transient(response.status) and (body is None or response.status != 500):
+            elif is_transient(response.status) and not is_refused_post:
                 response.text()
                 raise Fault(response.describe(), response.headers.get("Retry-After"))
             else:
@@ -148,7 +152,8 @@ class HTTPClient:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise StorageError(
                     f"Cannot {effort.action}: the certificate of {host_of(url)} is not trusted "
-                    f"({urls.scrub(str(error))}). SSL_CERT_FILE names a private authority's certificate."
+                    f"({urls.scrub(str(error))}). "
+                    "SSL_CERT_FILE names a private authority's certificate."
                 ) from None
             raise _fault(error, url) from None
         finally:
@@ -157,23 +162,21 @@ class HTTPClient:
 
     def _pool(self, url: str) -> urllib3.PoolManager:
         origin = _origin(url)
-        if origin in self._pools:
-            return self._pools[origin]
-        with setup_lock():  # Loading certificates is slow, so only one thread should.
-            if origin in self._pools:
-                return self._pools[origin]
-            settings: dict[str, Any] = {"maxsize": _CONNECTIONS_KEPT}
-            if origin[0] == "https":
-                settings["ssl_context"] = _tls_context(self._ca_file)
-            if proxy := _proxy_for(url):
-                login = {f"Proxy-{name}": value for name, value in _login_header(proxy).items()}
-                pool: urllib3.PoolManager = urllib3.ProxyManager(
-                    urls.redact(proxy), proxy_headers=login, **settings
-                )
-            else:
-                pool = urllib3.PoolManager(**settings)
-            self._pools[origin] = pool
-            return pool
+        if origin not in self._pools:
+            with setup_lock():  # Loading certificates is slow, so only one thread should.
+                if origin not in self._pools:
+                    self._pools[origin] = self._new_pool(url)
+        return self._pools[origin]
+
+    def _new_pool(self, url: str) -> urllib3.PoolManager:
+        settings: dict[str, Any] = {"maxsize": _CONNECTIONS_KEPT}
+        if urlsplit(url).scheme == "https":
+            settings["ssl_context"] = _tls_context(self._ca_file)
+        proxy = _proxy_for(url)
+        if not proxy:
+            return urllib3.PoolManager(**settings)
+        login = {f"Proxy-{name}": value for name, value in _login_header(proxy).items()}
+        return urllib3.ProxyManager(urls.redact(proxy), proxy_headers=login, **settings)
 
 
 def range_header(start: int, end: int | None) -> dict[str, str]:
@@ -190,15 +193,16 @@ def reply_of(response: Response, start: int) -> Reply:
         length = headers.get("Content-Length", "")
         size = int(length) if length.isdecimal() else None
         return Reply(_skip(response.chunks(), start), size, version, response.close, ranged=False)
-    match = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", "").strip())
-    size = int(match[3]) if match and match[3] != "*" else None
+    content_range = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", "").strip())
+    first, total = content_range.groups() if content_range else (None, "*")
+    size = None if total == "*" else int(total)
     if response.status == 416:
         response.text()
         return Reply(iter(()), size if start else 0, "")
-    if not match or match[1] is None or int(match[1]) > start:
+    if first is None or int(first) > start:
         response.close()
         raise Fault(f"{host_of(response.url)} sent another range than the one asked for")
-    return Reply(_skip(response.chunks(), start - int(match[1])), size, version, response.close)
+    return Reply(_skip(response.chunks(), start - int(first)), size, version, response.close)
 
 
 def version_of(etag: str) -> str:

@@ -12,7 +12,7 @@ from tokenstream.storage import urls
 from tokenstream.storage.backend import Backend, FileInfo, Reply
 from tokenstream.storage.ipfs import unixfs
 from tokenstream.storage.ipfs.cid import CID, RAW
-from tokenstream.storage.ipfs.gateways import Archive, Gateways
+from tokenstream.storage.ipfs.gateways import CARStream, Gateways
 from tokenstream.storage.ipfs.unixfs import Link, Node
 from tokenstream.storage.retry import Effort
 
@@ -28,9 +28,11 @@ class IPFSBackend(Backend):
 
     def get(self, url: str, start: int, end: int | None, effort: Effort) -> Reply:
         cid = self._resolve(url, effort)
-        node = self._node(cid, effort) if cid else None
-        if cid is None or node is None or not _is_file(url, node):
-            raise NotFoundError(f"{url} {'is a folder, not a file' if cid else 'does not exist'}.")
+        if cid is None:
+            raise NotFoundError(f"{url} does not exist.")
+        node = self._node(cid, effort)
+        if not _is_file(url, node):
+            raise NotFoundError(f"{url} is a folder, not a file.")
         chunks = self._read(cid, node, start, min(node.size, end or node.size), effort)
         return Reply(chunks, node.size, str(cid), chunks.close)
 
@@ -72,14 +74,17 @@ class IPFSBackend(Backend):
         return FileInfo(url, node.size, str(link.cid)) if _is_file(url, node) else None
 
     def _entries(self, folder: Node, effort: Effort) -> Iterator[Link]:
-        skip = folder.label_length
-        inner = [link.cid for link in folder.links if skip and len(link.name) == skip]
+        if folder.kind != unixfs.SHARDED_FOLDER:
+            yield from folder.links
+            return
+        subtrees = []
         for link in folder.links:
-            if not skip or len(link.name) > skip:
-                yield link._replace(name=link.name[skip:])
-        for node in prefetch_map(
-            partial(self._node, effort=effort), inner, threads=_BLOCKS_IN_FLIGHT
-        ):
+            if name := link.name[folder.prefix_length :]:
+                yield link._replace(name=name)
+            elif len(link.name) == folder.prefix_length:  # A slot that several names share.
+                subtrees.append(link.cid)
+        fetch = partial(self._node, effort=effort)
+        for node in prefetch_map(fetch, subtrees, threads=_BLOCKS_IN_FLIGHT):
             yield from self._entries(node, effort)
 
     def _resolve(self, url: str, effort: Effort) -> CID | None:
@@ -90,13 +95,13 @@ class IPFSBackend(Backend):
         return cid
 
     def _find(self, folder: Node, name: str, effort: Effort, level: int = 0) -> CID | None:
-        if folder.kind not in (unixfs.FOLDER, unixfs.SHARDED_FOLDER):
+        if not folder.is_folder:
             return None
-        label = folder.slot_label(name, level) if folder.label_length else ""
+        prefix = folder.slot_prefix(name, level) if folder.prefix_length else ""
         for link in folder.links:
-            if link.name == label + name:
+            if link.name == prefix + name:
                 return link.cid
-            if label and link.name == label:
+            if prefix and link.name == prefix:
                 return self._find(self._node(link.cid, effort), name, effort, level + 1)
         return None
 
@@ -105,17 +110,17 @@ class IPFSBackend(Backend):
     ) -> Generator[bytes, None, None]:
         if start >= end:
             return
-        archive = self._gateways.archive(cid, start, end, effort) if node.links else None
+        car = self._gateways.car_stream(cid, start, end, effort) if node.links else None
         finished = False
         try:
-            yield from self._content(node, start, end, archive, effort)
+            yield from self._content(node, start, end, car, effort)
             finished = True
         finally:
-            if archive:
-                archive.close(finished=finished)
+            if car:
+                car.close(finished=finished)
 
     def _content(
-        self, node: Node, start: int, end: int, archive: Archive | None, effort: Effort
+        self, node: Node, start: int, end: int, car: CARStream | None, effort: Effort
     ) -> Iterator[bytes]:
         if start < len(node.data):
             yield node.data[start:end]
@@ -124,16 +129,16 @@ class IPFSBackend(Backend):
             if size and offset < end and offset + size > start:
                 wanted.append((link.cid, offset, size))
             offset += size
-        children = self._load([cid for cid, _, _ in wanted], archive, effort)
+        children = self._load([cid for cid, _, _ in wanted], car, effort)
         for (cid, offset, size), child in zip(wanted, children, strict=True):
             if not child.is_file or child.size != size:
                 raise DamagedError(f"Cannot {effort.action}: the block {cid} has the wrong size.")
-            yield from self._content(child, max(0, start - offset), end - offset, archive, effort)
+            yield from self._content(child, max(0, start - offset), end - offset, car, effort)
 
-    def _load(self, cids: list[CID], archive: Archive | None, effort: Effort) -> Iterator[Node]:
-        """From the archive while it serves, and the rest one by one."""
+    def _load(self, cids: list[CID], car: CARStream | None, effort: Effort) -> Iterator[Node]:
+        """From the CAR stream while it serves, and the rest one by one."""
         done = 0
-        while archive and done < len(cids) and (block := archive.block(cids[done])) is not None:
+        while car and done < len(cids) and (block := car.block(cids[done])) is not None:
             yield unixfs.decode(cids[done], block)
             done += 1
         fetch = partial(self._node, effort=effort, keep_data=False)
@@ -164,10 +169,12 @@ class _RecentNodes:
 
     def put(self, cid: CID, node: Node) -> None:
         with self._lock:
-            self._size += 0 if cid in self._nodes else _memory(node)
+            if cid not in self._nodes:
+                self._size += _memory(node)
             self._nodes[cid] = node
             while self._size > _NODE_MEMORY:
-                self._size -= _memory(self._nodes.popitem(last=False)[1])
+                _, oldest = self._nodes.popitem(last=False)
+                self._size -= _memory(oldest)
 
 
 def _memory(node: Node) -> int:
@@ -175,7 +182,7 @@ def _memory(node: Node) -> int:
 
 
 def _is_file(url: str, node: Node) -> bool:
-    if not node.is_file and node.kind not in (unixfs.FOLDER, unixfs.SHARDED_FOLDER):
+    if not (node.is_file or node.is_folder):
         raise DataError(
             f"{url} is a symbolic link, which is not followed on IPFS. Publish the data with "
             "`tokenstream publish`, which stores the files that links point to."

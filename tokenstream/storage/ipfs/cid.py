@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tokenstream.errors import DataError
@@ -31,23 +32,21 @@ class CID(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "CID":
-        try:
+        with suppress(ValueError, LookupError):
             data = _from_text(text)
             cid, end = cls.read(data, 0)
-        except (ValueError, LookupError):
-            end, data = -1, b""
-        if end != len(data):
-            raise ValueError(
-                f"{text!r} is not a CID. An IPFS URL looks like ipfs://bafy.../path or "
-                "ipfs://Qm.../path."
-            )
-        return cid
+            if end == len(data):
+                return cid
+        raise ValueError(
+            f"{text!r} is not a CID. An IPFS URL looks like ipfs://bafy.../path or "
+            "ipfs://Qm.../path."
+        )
 
     @classmethod
     def read(cls, data: bytes, at: int) -> tuple["CID", int]:
         """The binary CID at `at`, and where it ends."""
         codec = DAG_PB
-        if data[at : at + 2] != b"\x12\x20":
+        if data[at : at + 2] != b"\x12\x20":  # Version 0 is a bare SHA-256 multihash.
             version, at = read_varint(data, at)
             if version != 1:
                 raise ValueError(f"CID version {version}")
@@ -81,7 +80,9 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + varint(value >> 7)
+    if value < 0x80:
+        return bytes([value])
+    return bytes([value & 0x7F | 0x80]) + varint(value >> 7)
 
 
 def _from_text(text: str) -> bytes:

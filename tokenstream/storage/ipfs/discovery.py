@@ -21,7 +21,7 @@ def find_gateways(options: Mapping[str, Any]) -> list[str]:
         or options.get("gateway_addr")
         or os.environ.get("IPFS_GATEWAY", "").strip()
         or os.environ.get("IPFSSPEC_GATEWAYS", "").strip()
-        or next(filter(None, (_text(folder / "gateway") for folder in _config_folders())), "")
+        or _gateway_file()
     )
     addresses = named.replace(",", " ").split() if isinstance(named, str) else list(named)
     if not addresses:
@@ -46,9 +46,12 @@ def find_node() -> str:
 def web_address(address: str) -> str:
     """An http(s) URL, from one of those, from host:port or from a multiaddr."""
     if match := _MULTIADDR.fullmatch(address):
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(match[2], match[2])
-        scheme = "https" if match[4] in ("/https", "/tls/http") else "http"
-        return f"{scheme}://{f'[{host}]' if match[1] == 'ip6' else host}:{match[3]}"
+        family, host, port, transport = match.groups()
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        if family == "ip6":
+            host = f"[{host}]"
+        scheme = "https" if transport in ("/https", "/tls/http") else "http"
+        return f"{scheme}://{host}:{port}"
     if "://" not in address and not address.startswith("/"):
         plain = re.search(r":\d+/?$", address) and not address.endswith(":443")
         address = f"{'http' if plain else 'https'}://{address}"
@@ -58,6 +61,13 @@ def web_address(address: str) -> str:
             "http://127.0.0.1:8080, with no query. A token belongs in the option headers."
         )
     return address.rstrip("/")
+
+
+def _gateway_file() -> str:
+    for folder in _config_folders():
+        if text := _text(folder / "gateway"):
+            return text
+    return ""
 
 
 def _repository() -> Path:

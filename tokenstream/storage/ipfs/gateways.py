@@ -30,16 +30,16 @@ class Gateways:
         self._addresses = find_gateways(options)
         self._client = HTTPClient(options.get("headers"))
         self._current = 0
-        # How many archives in a row were refused or off range, and when the last one was.
+        # How many CAR streams in a row were refused or off range, and when the last one was.
         self._strikes: dict[str, tuple[int, float]] = {}
-        self._liars: set[str] = set()
+        self._warned_about: set[str] = set()
 
     def block(self, cid: CID, effort: Effort) -> bytes:
         if cid.hash_code == IDENTITY:
             return cid.digest
         return effort.run(lambda: self._block_from_any(cid, effort))
 
-    def archive(self, cid: CID, start: int, end: int, effort: Effort) -> "Archive | None":
+    def car_stream(self, cid: CID, start: int, end: int, effort: Effort) -> "CARStream | None":
         """The blocks of a range of a file in one request, if the gateway can do that."""
         address = self._addresses[self._current]
         strikes, last = self._strikes.get(address, (0, 0.0))
@@ -53,29 +53,30 @@ class Gateways:
             self.failed(address, fault, effort)
             return None
         if response.status == 200 and response.headers.get("Content-Type", "").startswith(_CAR):
-            return Archive(self, address, response, effort)
+            return CARStream(self, address, response, effort)
         response.text()
         if response.status not in (404, 410, 451):
-            self.judge(address, useful=False)
+            self.rate_car(address, useful=False)
         return None
 
-    def judge(self, address: str, *, useful: bool) -> None:
+    def rate_car(self, address: str, *, useful: bool) -> None:
+        """A gateway whose CAR streams keep being useless is asked for none for a while."""
         strikes, _ = self._strikes.get(address, (0, 0.0))
         self._strikes[address] = (0 if useful else strikes + 1, time.monotonic())
 
     def failed(self, address: str, fault: Fault, effort: Effort) -> None:
         """Move on to the next gateway, or wait for the only one."""
-        self._leave(address, fault)
+        self._switch_from(address, fault)
         if len(self._addresses) == 1:
             Backoff(effort).wait(fault)
         else:
             effort.counters.add("retries")
 
-    def _leave(self, address: str, reason: Exception) -> None:
+    def _switch_from(self, address: str, reason: Exception) -> None:
         if self._addresses[self._current] == address:
             self._current = (self._addresses.index(address) + 1) % len(self._addresses)
-        if isinstance(reason, WrongBytes) and address not in self._liars:
-            self._liars.add(address)
+        if isinstance(reason, WrongBytes) and address not in self._warned_about:
+            self._warned_about.add(address)
             log.warning("Discarded an answer: %s.", str(reason))
 
     def _block_from_any(self, cid: CID, effort: Effort) -> bytes:
@@ -88,7 +89,7 @@ class Gateways:
                 return self._block_from(address, cid, effort)
             except (Fault, StorageError) as error:
                 failures.append(error)
-                self._leave(address, error)
+                self._switch_from(address, error)
         reasons = "; ".join(map(str, failures))
         faults = [failure for failure in failures if isinstance(failure, Fault)]
         if not faults:
@@ -118,7 +119,7 @@ class Gateways:
         raise _wrong_bytes(address, cid)
 
 
-class Archive:
+class CARStream:
     """A CAR stream, read as far as each wanted block. Nothing about it is trusted."""
 
     def __init__(
@@ -128,13 +129,13 @@ class Archive:
         self._response, self._effort = response, effort
         self._blocks: dict[CID, bytes] = {}  # Kept, since a repeated block may be sent only once.
         self._started = False
-        self.usable = True
+        self._usable = True
 
     def block(self, cid: CID) -> bytes | None:
         """None when this block, and those after it, must be fetched some other way."""
         if cid.hash_code == IDENTITY:
             return cid.digest
-        if not self.usable:
+        if not self._usable:
             return None
         try:
             if self._advance_to(cid):
@@ -142,21 +143,21 @@ class Archive:
                     return self._blocks[cid]
                 raise _wrong_bytes(self._address, cid)
             self._abandon()
-            self._gateways.judge(self._address, useful=False)
+            self._gateways.rate_car(self._address, useful=False)
         except Fault as fault:
             self._abandon()
             self._gateways.failed(self._address, fault, self._effort)
         return None
 
     def close(self, *, finished: bool) -> None:
-        if self.usable and finished:
-            self._gateways.judge(self._address, useful=True)
+        if self._usable and finished:
+            self._gateways.rate_car(self._address, useful=True)
             with suppress(Fault):
                 self._response.read(1)  # At the end of the body, this frees the connection.
         self._abandon()
 
     def _abandon(self) -> None:
-        self.usable = False
+        self._usable = False
         self._response.close()
 
     def _advance_to(self, cid: CID) -> bool:

@@ -8,7 +8,16 @@ import mmh3
 from tokenstream.errors import DamagedError, DataError
 from tokenstream.storage.ipfs.cid import CID, DAG_PB, RAW, read_varint
 
-RAW_FILE, FOLDER, FILE, SHARDED_FOLDER = 0, 1, 2, 5
+RAW_FILE = 0
+FOLDER = 1
+FILE = 2
+SHARDED_FOLDER = 5
+
+# Field numbers of the messages PBNode and PBLink, and of the UnixFS message in a node's data.
+_NODE_DATA, _NODE_LINKS = 1, 2
+_LINK_CID, _LINK_NAME, _LINK_SIZE = 1, 2, 3
+_KIND, _DATA, _BLOCK_SIZES, _FANOUT = 1, 2, 4, 6
+_VARINT, _LENGTH_DELIMITED = 0, 2  # Wire types.
 
 _MASK = 2**64 - 1
 
@@ -33,21 +42,25 @@ class Node(NamedTuple):
         return self.kind in (RAW_FILE, FILE)
 
     @property
+    def is_folder(self) -> bool:
+        return self.kind in (FOLDER, SHARDED_FOLDER)
+
+    @property
     def size(self) -> int:
         return len(self.data) + sum(self.sizes)
 
     @property
-    def label_length(self) -> int:
+    def prefix_length(self) -> int:
         """In a sharded folder, each name begins with its slot's number in this many digits."""
         return len(f"{self.fanout - 1:X}") if self.kind == SHARDED_FOLDER else 0
 
-    def slot_label(self, name: str, level: int) -> str:
+    def slot_prefix(self, name: str, level: int) -> str:
         """Each level of a sharded folder takes the next bits of the name's hash, from the top."""
         bits = self.fanout.bit_length() - 1
         hashed, _ = mmh3.hash64(name.encode(errors="surrogateescape"), signed=False)
         unused = (hashed << (bits * level)) & _MASK
         slot = unused >> (64 - bits)
-        return f"{slot:0{self.label_length}X}"
+        return f"{slot:0{self.prefix_length}X}"
 
 
 def decode(cid: CID, block: bytes) -> Node:
@@ -57,11 +70,13 @@ def decode(cid: CID, block: bytes) -> Node:
         raise DataError(f"The IPFS block {cid} is not a file or a folder (codec {cid.codec:#x}).")
     try:
         outer = list(_fields(block))
-        links = tuple(_link(value) for number, value in outer if number == 2)
-        inner = list(_fields(dict(outer)[1]))
-        sizes = tuple(size for number, value in inner if number == 4 for size in _numbers(value))
+        links = tuple(_link(value) for number, value in outer if number == _NODE_LINKS)
+        inner = list(_fields(dict(outer)[_NODE_DATA]))
+        sizes = tuple(
+            size for number, value in inner if number == _BLOCK_SIZES for size in _numbers(value)
+        )
         fields = dict(inner)
-        node = Node(fields[1], fields.get(2, b""), links, sizes, fields.get(6, 0))
+        node = Node(fields[_KIND], fields.get(_DATA, b""), links, sizes, fields.get(_FANOUT, 0))
         if node.is_file and len(sizes) != len(links):
             raise ValueError("sizes and links differ in number")
         if node.kind == SHARDED_FOLDER and (node.fanout < 2 or node.fanout.bit_count() != 1):
@@ -73,8 +88,9 @@ def decode(cid: CID, block: bytes) -> Node:
 
 def _link(message: bytes) -> Link:
     fields = dict(_fields(message))
-    name = fields.get(2, b"").decode(errors="surrogateescape")
-    return Link(CID.read(fields[1], 0)[0], name, fields.get(3))
+    name = fields.get(_LINK_NAME, b"").decode(errors="surrogateescape")
+    cid, _ = CID.read(fields[_LINK_CID], 0)
+    return Link(cid, name, fields.get(_LINK_SIZE))
 
 
 def _numbers(value: int | bytes) -> Iterator[int]:
@@ -94,10 +110,11 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
     while at < len(message):
         tag, at = read_varint(message, at)
         value, at = read_varint(message, at)
-        if tag & 7 == 0:
-            yield tag >> 3, value
-        elif tag & 7 == 2 and at + value <= len(message):
-            yield tag >> 3, message[at : at + value]
+        number, wire_type = tag >> 3, tag & 7
+        if wire_type == _VARINT:
+            yield number, value
+        elif wire_type == _LENGTH_DELIMITED and at + value <= len(message):
+            yield number, message[at : at + value]
             at += value
         else:
             raise ValueError("a field is malformed")

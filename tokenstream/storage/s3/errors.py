@@ -19,8 +19,9 @@ _TRANSIENT_CODES = {
 class RefusedError(StorageError):
     """A refusal that the caller may know how to get past."""
 
-    status = 0
-    code = ""
+    def __init__(self, message: str, status: int = 0, code: str = "") -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
 
 
 def failure(
@@ -38,6 +39,4 @@ def failure(
     if status in (401, 403):
         kind = DeniedError if status == 403 and code in ("", "AccessDenied") else StorageError
         return kind(f"{message}. Check the keys, and that they allow this on the bucket.")
-    refused = RefusedError(f"{message}.")
-    refused.status, refused.code = status, code
-    return refused
+    return RefusedError(f"{message}.", status, code)

@@ -72,12 +72,9 @@ def r2_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
 
     names = options.keys() - {"account_id", "jurisdiction"}
     arguments = s3_arguments({name: options[name] for name in names})
-    client = arguments["client_kwargs"] = {
-        "region_name": _REGION,
-        **options.get("client_kwargs", {}),
-    }
+    client = {"region_name": _REGION, **options.get("client_kwargs", {})}
     profile = arguments.pop("profile", None)
-    session = arguments["session"] = arguments.get("session") or AioSession(profile=profile)
+    session = arguments.get("session") or AioSession(profile=profile)
     try:
         endpoint = (
             client.pop("endpoint_url", None)
@@ -91,9 +88,8 @@ def r2_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
             session.get_component("credential_provider").remove(source)
     except ProfileNotFound as error:
         raise StorageError(f"Cannot use r2://: {error}. Check AWS_PROFILE.") from None
-    if not (
-        profile or options.get("anon") or options.get("username") or "aws_access_key_id" in client
-    ):
+    has_other_login = profile or options.get("username") or "aws_access_key_id" in client
+    if not (has_other_login or options.get("anon")):
         arguments["key"], arguments["secret"] = _own_keys(options)
     if not endpoint:
         has_keys = arguments.get("key") or _variable("AWS_ACCESS_KEY_ID") or profile
@@ -101,17 +97,23 @@ def r2_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
             f"Cannot use r2://: no account is set. {_NO_ENDPOINT}"
             + ("" if has_keys else f" Keys are needed too. {NO_KEYS}")
         )
-    return {**arguments, "endpoint_url": _tidy(endpoint)}
+    return {
+        **arguments,
+        "client_kwargs": client,
+        "session": session,
+        "endpoint_url": _tidy(endpoint),
+    }
 
 
 def _own_keys(options: Mapping[str, Any]) -> tuple[str | None, str | None]:
-    key, secret = options.get("key"), options.get("secret")
-    names = ("key", "secret")
+    key_name, secret_name = "key", "secret"
+    key, secret = options.get(key_name), options.get(secret_name)
     if not (key or secret):
-        names = ("R2_ACCESS_KEY_ID", "R2_SECRET_ACCESS_KEY")
-        key, secret = map(_variable, names)
+        key_name, secret_name = "R2_ACCESS_KEY_ID", "R2_SECRET_ACCESS_KEY"
+        key, secret = _variable(key_name), _variable(secret_name)
     if bool(key) != bool(secret):
-        raise StorageError(f"Cannot use r2://: {names[bool(key)]} is missing. {NO_KEYS}")
+        missing = secret_name if key else key_name
+        raise StorageError(f"Cannot use r2://: {missing} is missing. {NO_KEYS}")
     return key, secret
 
 
@@ -128,13 +130,15 @@ def _own_endpoint(options: Mapping[str, Any]) -> str | None:
 def _account_endpoint(account: str | None, jurisdiction: str | None) -> str | None:
     if not account:
         return None
-    labels = [str(account), *([] if jurisdiction in (None, "default") else [str(jurisdiction)])]
-    if not all(re.fullmatch(r"[0-9A-Za-z-]+", label) for label in labels):
+    subdomains = [str(account)]
+    if jurisdiction not in (None, "default"):
+        subdomains.append(str(jurisdiction))
+    if not all(re.fullmatch(r"[0-9A-Za-z-]+", part) for part in subdomains):
         raise ValueError(
             "R2_ACCOUNT_ID and R2_JURISDICTION take letters and digits only. "
             "A whole address belongs in R2_ENDPOINT_URL."
         )
-    return f"https://{'.'.join(labels).lower()}.r2.cloudflarestorage.com"
+    return f"https://{'.'.join(subdomains).lower()}.r2.cloudflarestorage.com"
 
 
 def _tidy(endpoint: str) -> str:

@@ -52,7 +52,7 @@ class Upload:
     def replace(self, file: IO[bytes], size: int) -> None:
         lock = threading.Lock()
 
-        def piece(start: int, length: int) -> bytes:
+        def read_part(start: int, length: int) -> bytes:
             with lock:
                 file.seek(start)
                 data = file.read(length)
@@ -61,12 +61,12 @@ class Upload:
             return data
 
         if size <= PART_SIZE:
-            data = piece(0, size)
+            data = read_part(0, size)
             self._effort.run(lambda: self._send("put_object", data))
             return
         for restarts_left in reversed(range(_RESTARTS)):
             try:
-                self._in_parts(piece, size)
+                self._in_parts(read_part, size)
                 break
             except RefusedError as error:
                 # The server forgot the upload, or completed it and its answer was lost.
@@ -74,26 +74,29 @@ class Upload:
                     raise
         self._abort_leftovers()
 
-    def _in_parts(self, piece: Callable[[int, int], bytes], size: int) -> None:
-        run, length = self._effort.run, part_size(size)
-        upload = run(lambda: self._call("create_multipart_upload"))["UploadId"]
+    def _in_parts(self, read_part: Callable[[int, int], bytes], size: int) -> None:
+        run = self._effort.run
+        length = part_size(size)
+        upload_id = run(lambda: self._call("create_multipart_upload"))["UploadId"]
 
         def send(number: int) -> dict[str, Any]:
-            data = piece((number - 1) * length, length)
-            sent = run(lambda: self._send("upload_part", data, UploadId=upload, PartNumber=number))
+            data = read_part((number - 1) * length, length)
+            sent = run(
+                lambda: self._send("upload_part", data, UploadId=upload_id, PartNumber=number)
+            )
             return {"PartNumber": number, "ETag": sent["ETag"]}
 
         try:
             numbers = range(1, -(-size // length) + 1)
             parts = {"Parts": list(prefetch_map(send, numbers, threads=_PARTS_IN_FLIGHT))}
-            run(lambda: self._complete(upload, parts))
+            run(lambda: self._complete(upload_id, parts))
         except BaseException:
             with suppress(Fault, StorageError):
-                self._call("abort_multipart_upload", UploadId=upload)
+                self._call("abort_multipart_upload", UploadId=upload_id)
             raise
 
-    def _complete(self, upload: str, parts: dict[str, Any]) -> None:
-        answer = self._call("complete_multipart_upload", UploadId=upload, MultipartUpload=parts)
+    def _complete(self, upload_id: str, parts: dict[str, Any]) -> None:
+        answer = self._call("complete_multipart_upload", UploadId=upload_id, MultipartUpload=parts)
         if not answer.get("ETag"):  # This call sends its 200 first, and can still fail.
             raise Fault("the server did not confirm the upload")
 
