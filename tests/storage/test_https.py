@@ -1,8 +1,11 @@
 import base64
+import os
+import socket
 import ssl
 import subprocess
 from functools import partial
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -95,9 +98,55 @@ def test_certificates_are_checked(serve, tmp_path, monkeypatch):
     url = serve(partial(SimpleHTTPRequestHandler, directory=tmp_path), tls)
     with pytest.raises(StorageError, match="not trusted"):
         Storage().read(f"{url}/a")
-    monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
     (tmp_path / "bucket").symlink_to(tmp_path)
     keys = {"endpoint_url": url, "key": "k", "secret": "s"}
-    assert Storage(keys).read("r2://bucket/a") == Storage(keys).read("s3://bucket/a") == b"data"
+    for variable in ("REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE"):
+        with monkeypatch.context() as patch:
+            patch.setenv(variable, str(certificate))
+            for file in ("r2://bucket/a", "s3://bucket/a"):
+                assert Storage(keys).read(file) == b"data"
+                assert Storage(keys).stat(file).size == 4
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     assert Storage().read(f"{url}/a") == b"data"
+
+
+def test_the_proxy_variables_are_honoured(serve, monkeypatch):
+    seen = []
+
+    class Recorder(answering(lambda request: (200, {}, b"data"))):
+        def do_GET(self):
+            seen.append((self.server.server_port, self.path, self.headers["Proxy-Authorization"]))
+            super().do_GET()
+
+        def do_CONNECT(self):
+            seen.append((self.server.server_port, self.path, self.headers["Proxy-Authorization"]))
+            self.send_error(403)
+
+    http_proxy, https_proxy, site = (urlsplit(serve(Recorder)).port for _ in range(3))
+
+    def loopback_only(host, port, *args, **kwargs):
+        """No name is looked up, and nothing but these three servers can be reached."""
+        assert port in (http_proxy, https_proxy, site), f"a connection to {host}:{port}"
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", ("127.0.0.1", port))]
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    for name in list(os.environ):
+        if name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HTTP_PROXY", f"me:p%40@127.0.0.1:{http_proxy}")
+    monkeypatch.setenv("HTTPS_PROXY", f"http://127.0.0.1:{https_proxy}")
+    monkeypatch.setenv("NO_PROXY", "other.invalid,.inside.invalid")
+    monkeypatch.setenv("TOKENSTREAM_RETRY_SECONDS", "0")
+
+    assert Storage().read(f"http://outside.invalid:{site}/a") == b"data"
+    with pytest.raises(StorageError, match=r"outside\.invalid"):
+        Storage().read(f"https://outside.invalid:{site}/b")
+    assert Storage().read(f"http://files.inside.invalid:{site}/exempt") == b"data"
+    assert Storage().read(f"http://127.0.0.1:{site}/loopback") == b"data"
+    login = f"Basic {base64.b64encode(b'me:p@').decode()}"
+    assert seen == [
+        (http_proxy, f"http://outside.invalid:{site}/a", login),
+        (https_proxy, f"outside.invalid:{site}", None),
+        (site, "/exempt", None),
+        (site, "/loopback", None),
+    ]

@@ -9,6 +9,7 @@ import fsspec
 import pytest
 
 from tests.support.daemons import KEY, SECRET, S3Server
+from tests.support.servers import need_program
 from tokenstream.errors import NotFoundError, StorageError
 from tokenstream.storage import Storage
 from tokenstream.storage.filesystems.r2 import R2FileSystem
@@ -102,6 +103,21 @@ def test_reading_with_plain_settings_does_not_wait_for_s3fs(bucket):
     )
     output = subprocess.check_output([sys.executable, "-c", script, f"{bucket}/a"], text=True)
     assert output == "data False\n"
+
+
+def test_reads_and_writes_both_find_a_region_that_was_not_set(tmp_path, monkeypatch):
+    need_program("minio")
+    monkeypatch.setenv("MINIO_SITE_REGION", "eu-west-3")
+    with S3Server(tmp_path) as server:
+        server.client.create_bucket(Bucket="bucket")
+        for url in ("r2://bucket/a", "s3://bucket/a"):
+            storage = Storage(server.options())
+            server.client.put_object(Bucket="bucket", Key="a", Body=b"data")
+            assert storage.read_range(url, 1, 3) == b"at"
+            storage.write(url, b"more")
+            storage.counters.take()
+            assert storage.read(url) == b"more"
+            assert storage.counters.take()["requests"] == 1
 
 
 def test_a_wrong_secret_is_not_taken_for_a_missing_file(bucket, s3_server):

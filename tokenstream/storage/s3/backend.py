@@ -1,6 +1,16 @@
-"""Objects on R2, S3 and servers like them."""
+"""Objects on R2, S3 and servers like them.
 
-import os
+s3fs lists, writes and removes. A read takes the cheapest way that its settings allow:
+
+1. A URL that `PlainSettings` signs. That spares each process about 0.35 s of starting s3fs.
+2. A URL that s3fs signs, for the settings that only it can look up, such as a profile.
+3. s3fs's own request, for those that a URL cannot carry (`S3Client.signs_urls`). It costs 2 to 3
+   times the CPU of fetching a signed URL on a plain socket.
+
+All three take their address, keys and authorities from settings.py. Only s3fs can find a bucket's
+region, so reads take the third way once a server says that a signature names the wrong one.
+"""
+
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -15,7 +25,7 @@ from tokenstream.storage.http.client import HTTPClient, host_of, range_header, r
 from tokenstream.storage.locks import setup_lock
 from tokenstream.storage.retry import DeniedError, Effort
 from tokenstream.storage.s3.errors import RefusedError, failure
-from tokenstream.storage.s3.settings import plain_signer
+from tokenstream.storage.s3.settings import ca_bundle, plain_settings
 from tokenstream.storage.s3.upload import Upload
 
 if TYPE_CHECKING:
@@ -24,22 +34,19 @@ if TYPE_CHECKING:
 _SIGNATURE_VALID_SECONDS = 900
 _SIGNATURE_REUSED_SECONDS = 60  # botocore renews temporary keys well over a minute early.
 _SIGNATURES_KEPT = 4096
+_WRONG_REGION = ("AuthorizationHeaderMalformed", "AuthorizationQueryParametersError")
 
 
 class S3Backend(Backend):
-    """Reads are signed URLs on plain sockets, at half the CPU cost. s3fs does the rest."""
-
     def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
         self._protocol, self._options = protocol, dict(options)
         self._started: S3Client | None = None
         self._signed: dict[tuple[str, str], tuple[float, str]] = {}
-        self._signer = plain_signer(options) if protocol == "r2" else None
-        if self._signer:  # s3fs starts later, when the environment may name another account.
-            keys = self._signer.credentials
-            self._options = {**options, "key": keys.access_key, "secret": keys.secret_key}
-            self._options["endpoint_url"] = self._signer.endpoint
-        ca_file = os.environ.get("AWS_CA_BUNDLE") if self._signer else self._client.ca_file
-        self._web = HTTPClient(ca_file=ca_file)
+        self._plain = plain_settings(options) if protocol == "r2" else None
+        if self._plain:
+            self._options.update(self._plain.as_options())
+        self._signs_urls = self._plain is not None or self._client.signs_urls
+        self._http = HTTPClient(ca_file=ca_bundle() if self._plain else self._client.ca_file)
 
     @property
     def _client(self) -> "S3Client":
@@ -54,14 +61,17 @@ class S3Backend(Backend):
         bucket, key = _locate(url)
         if not key:
             raise NotFoundError(f"{url} is a bucket, not a file.")
-        if not (self._signer or self._client.signs_urls):
-            return self._get_through_botocore(bucket, key, start, end, effort)
+        if not self._signs_urls:
+            return self._get_through_s3fs(bucket, key, start, end, effort)
         signed = self._signed_url(bucket, key, effort)
-        response = self._web.request(signed, effort, range_header(start, end))
+        response = self._http.request(signed, effort, range_header(start, end))
         if response.status in (200, 206, 416):
             return reply_of(response, start)
         fields = dict(re.findall(r"<(Code|Message)>([^<]*)", response.text()))
         code, text = fields.get("Code", ""), fields.get("Message", "")
+        if code in _WRONG_REGION:
+            self._signs_urls = False
+            return self._get_through_s3fs(bucket, key, start, end, effort)
         raise failure(effort, host_of(signed), response.status, code, text)
 
     def stat(self, url: str, effort: Effort) -> FileInfo | None:
@@ -85,7 +95,9 @@ class S3Backend(Backend):
     def files(self, url: str, effort: Effort, *, deep: bool) -> list[FileInfo]:
         bucket, key = _locate(url)
         prefix = f"{key}/" if key else ""
-        query = {"Bucket": bucket, "Prefix": prefix, **({} if deep else {"Delimiter": "/"})}
+        query = {"Bucket": bucket, "Prefix": prefix}
+        if not deep:
+            query["Delimiter"] = "/"
         found: list[FileInfo] = []
         while True:
             page = effort.run(partial(self._client.call, "list_objects_v2", effort, **query))
@@ -132,10 +144,10 @@ class S3Backend(Backend):
             effort.run(partial(self._client.call, "delete_object", effort, Bucket=bucket, Key=key))
 
     def _signed_url(self, bucket: str, key: str, effort: Effort) -> str:
-        made, url = self._signed.get((bucket, key), (0.0, ""))
-        if not 0 <= time.time() - made < _SIGNATURE_REUSED_SECONDS:
-            if self._signer:
-                url = self._signer.sign(bucket, key, _SIGNATURE_VALID_SECONDS)
+        signed_at, url = self._signed.get((bucket, key), (0.0, ""))
+        if not 0 <= time.time() - signed_at < _SIGNATURE_REUSED_SECONDS:
+            if self._plain:
+                url = self._plain.sign(bucket, key, _SIGNATURE_VALID_SECONDS)
             else:
                 url = self._client.sign(bucket, key, _SIGNATURE_VALID_SECONDS, effort)
             if len(self._signed) > _SIGNATURES_KEPT:
@@ -143,7 +155,7 @@ class S3Backend(Backend):
             self._signed[bucket, key] = time.time(), url
         return url
 
-    def _get_through_botocore(
+    def _get_through_s3fs(
         self, bucket: str, key: str, start: int, end: int | None, effort: Effort
     ) -> Reply:
         wanted = range_header(start, end)

@@ -15,7 +15,7 @@ from tokenstream.storage import urls
 from tokenstream.storage.http.client import host_of
 from tokenstream.storage.retry import Effort, Fault, Unreachable, timeout_seconds
 from tokenstream.storage.s3.errors import failure
-from tokenstream.storage.s3.settings import NO_KEYS, r2_arguments, s3_arguments
+from tokenstream.storage.s3.settings import NO_KEYS, ca_bundle, r2_arguments, s3_arguments
 
 _BROKEN = (
     exceptions.HTTPClientError,
@@ -49,7 +49,7 @@ class S3Client:
             self._host = host_of(self._fs.connect().meta.endpoint_url)
         except exceptions.BotoCoreError as error:
             raise StorageError(f"Cannot use {protocol}://: {error}. {self._keys_remedy}") from None
-        self.ca_file: str | None = self._fs.session.get_config_variable("ca_bundle")
+        self.ca_file = ca_bundle(self._fs.session.get_config_variable("ca_bundle"))
         # Amazon's regions, TLS options, proxies and encryption keys need botocore's own requests.
         self.signs_urls = not (
             "amazonaws.com" in self._host

@@ -26,11 +26,16 @@ _PLAIN_OPTIONS = {"account_id", "jurisdiction", "endpoint_url", "key", "secret",
 _SESSION_OPTIONS = {"profile", "use_listings_cache", "listings_expiry_time", "max_paths"}
 
 
-class Signer(NamedTuple):
-    """Signs reads without s3fs, which takes most of a second to start in each process."""
+class PlainSettings(NamedTuple):
+    """An address and keys for R2, which are enough to sign a read without starting s3fs."""
 
     endpoint: str
     credentials: Any
+
+    def as_options(self) -> dict[str, Any]:
+        """For s3fs, which starts later, when the environment may name another account."""
+        keys = self.credentials
+        return {"endpoint_url": self.endpoint, "key": keys.access_key, "secret": keys.secret_key}
 
     def sign(self, bucket: str, key: str, seconds: int) -> str:
         request = AWSRequest("GET", f"{self.endpoint}/{bucket}/{quote(key, safe='/~')}")
@@ -38,13 +43,20 @@ class Signer(NamedTuple):
         return str(request.url)
 
 
-def plain_signer(options: Mapping[str, Any]) -> Signer | None:
+def plain_settings(options: Mapping[str, Any]) -> PlainSettings | None:
     """None unless the settings are just an address and keys, which need no AWS look-up."""
-    if options.keys() <= _PLAIN_OPTIONS:
-        endpoint, (key, secret) = _own_endpoint(options), _own_keys(options)
-        if endpoint and key:
-            return Signer(_tidy(endpoint), Credentials(key, secret, options.get("token")))
-    return None
+    if not options.keys() <= _PLAIN_OPTIONS:
+        return None
+    endpoint = _own_endpoint(options)
+    key, secret = _own_keys(options)
+    if not (endpoint and key):
+        return None
+    return PlainSettings(_tidy(endpoint), Credentials(key, secret, options.get("token")))
+
+
+def ca_bundle(from_profile: str | None = None) -> str | None:
+    """The authorities that botocore trusts for its requests, and so those for signed URLs too."""
+    return os.environ.get("AWS_CA_BUNDLE") or from_profile or os.environ.get("REQUESTS_CA_BUNDLE")
 
 
 def s3_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
