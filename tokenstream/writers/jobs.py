@@ -4,42 +4,30 @@ A task that has stored its files leaves a receipt under `_index/`, with a digest
 asked to do. The manifest is made from the results in task order, so it does not depend on which
 worker ran what, or on how many runs it took.
 
-    job = Job(storage, url, workers=workers)
+    job = Job(storage, url, fan_out)
     with job.exclusive(), job.writing(digest_of_options, overwrite=overwrite):
         results = job.run("convert", function, tasks)
         job.finish([shard for result in results for shard in result["shards"]], info)
 """
 
-import glob
 import json
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from tokenstream.errors import NotFoundError, StorageError
-from tokenstream.formats.index.manifest import (
-    INDEX_FOLDER,
-    Manifest,
-    ShardEntry,
-    digest,
-    index_name,
-)
+from tokenstream.formats.index.manifest import Manifest, ShardEntry, digest, index_name
 from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
-from tokenstream.writers.folder import Output
+from tokenstream.writers.folder import DATA_SET, SCRATCH, FileNames, Folder
 from tokenstream.writers.lease import lease
 
-# Files whose names start like this last only until the job is finished.
-SCRATCH = f"{INDEX_FOLDER}/job-"
-
 _RECEIPT_VERSION = 1
-_TASK_FILE = re.compile(rf"shard(-\d+)+\.tar(\.zst)?|{INDEX_FOLDER}/.*")
 
-# JSON data. "shards" lists ShardEntry values, and "scratch" maps the names of other files to sizes.
+# JSON data. "shards" lists ShardEntry values. "files" and "scratch" map the names of other files,
+# lasting or not, to their sizes.
 Result = dict[str, Any]
 
 
@@ -49,17 +37,16 @@ class Task(NamedTuple):
     weight: float  # Its share of the progress bar.
 
 
-def shard_namer(task_number: int) -> Callable[[int], str]:
-    """Names for a task's shards that sort in the data set's order."""
-    return f"shard-{task_number:05d}-{{:03d}}".format
-
-
 class Job:
-    def __init__(self, storage: Storage, url: str, fan_out: FanOut) -> None:
-        self._storage, self.output = storage, Output(storage, url)
-        self.url = self.output.url
+    def __init__(
+        self, storage: Storage, url: str, fan_out: FanOut, names: FileNames = DATA_SET
+    ) -> None:
+        self._storage = storage
+        self.folder = Folder(storage, url, names)
+        self.url = self.folder.url
         in_memory = urls.protocol(self.url) == "memory"
-        self._fan_out = fan_out.without_local_processes() if in_memory else fan_out
+        self.fan_out = fan_out.without_local_processes() if in_memory else fan_out
+        self.tasks_reused = 0  # Those that `run` found done.
 
     def exclusive(self) -> AbstractContextManager[None]:
         """Others that ask for this folder wait, so look at what it holds again once inside."""
@@ -67,20 +54,30 @@ class Job:
 
     def missing_from(self, manifest: Manifest) -> list[str]:
         """The manifest's files that are gone, or have another size."""
-        return _missing({"shards": manifest.shards}, self._sizes())
+        return _missing({"shards": manifest.shards}, self.folder.sizes())
 
     @contextmanager
-    def writing(self, identity: str, *, overwrite: bool) -> Iterator[None]:
+    def writing(self, identity: str, *, overwrite: bool, extend: bool = False) -> Iterator[None]:
         """Claim the folder, or continue an interrupted job of the same `identity`."""
-        self.output.begin(overwrite=overwrite, job=identity)
+        self.folder.claim(overwrite=overwrite, job=identity, extend=extend)
         try:
             yield
         except BaseException:
-            self._remove_partial_files()
+            self.folder.remove_partial_files()
             with suppress(StorageError):
-                if not any(name.startswith(SCRATCH) for name in self._sizes()):
-                    self.discard()  # With no work to keep, other options need no overwrite.
+                if not any(name.startswith(SCRATCH) for name in self.folder.sizes()):
+                    self.folder.discard()  # With no work to keep, other options need no overwrite.
             raise
+
+    def adopt(self, stage: str, done: Iterable[tuple[int, str, Result]]) -> None:
+        """Write a receipt for each (task number, digest, result) that was done without one."""
+
+        def store(work_done: tuple[int, str, Result]) -> None:
+            number, task_digest, result = work_done
+            url = self.folder.url_of(_receipt_name(stage, number))
+            _write_receipt(self._storage, url, task_digest, result)
+
+        list(prefetch_map(store, done, threads=16))
 
     def run(
         self,
@@ -94,7 +91,7 @@ class Job:
 
         `check` sees each result as it comes, and may raise to end the job.
         """
-        sizes = self._sizes()
+        sizes = self.folder.sizes()
         results: dict[int, Result] = {}
         started: list[tuple[int, float]] = []
 
@@ -105,64 +102,51 @@ class Job:
 
         def undone() -> Iterator[tuple[int, Task, str]]:
             for number, task in enumerate(tasks):
-                name = f"{SCRATCH}{stage}-{number:05d}.json"
-                url = urls.join(self.url, name)
+                name = _receipt_name(stage, number)
+                url = self.folder.url_of(name)
                 if name in sizes and (result := self._receipt(url, task, sizes)) is not None:
+                    self.tasks_reused += 1
                     done(number, task.weight, result)
                 else:
                     started.append((number, task.weight))
                     yield number, task, url
 
-        with closing(
-            self._fan_out.map(partial(_perform, function, self._storage), undone())
-        ) as running:
+        perform = partial(_perform, function, self._storage)
+        with closing(self.fan_out.map(perform, undone())) as running:
             for index, result in running:
                 done(*started[index], result)
         return [results[number] for number in range(len(results))]
 
     def finish(self, shards: list[ShardEntry], info: dict[str, Any]) -> Manifest:
-        names = self._sizes()
-        if missing := _missing({"shards": shards}, names):
+        """Finish the folder as a data set of `shards`."""
+        spare = self._spare_files({"shards": shards})
+        return self.folder.finish(shards, info, spare=spare)
+
+    def finish_with(self, files: dict[str, int], last_files: Mapping[str, Iterable[bytes]]) -> None:
+        """Finish an output of another kind: the `files` of these sizes, and then `last_files`."""
+        spare = self._spare_files({"files": files})
+        self.folder.finish_with(last_files, spare=spare)
+
+    def _spare_files(self, kept: Result) -> list[str]:
+        """Check that all of `kept` is there, and return the names of what else is."""
+        sizes = self.folder.sizes()
+        if missing := _missing(kept, sizes):
             raise NotFoundError(
                 f"{urls.redact(self.url)} lacks {missing[0]}, which a worker wrote. The output "
                 "must be storage that all workers share, such as a bucket or a network disk."
             )
-        kept = {name for shard in shards for name in (shard["name"], index_name(shard))}
-        spare = [name for name in names if _TASK_FILE.fullmatch(name) and name not in kept]
-        self._remove_partial_files()
-        self._remove(name for name in spare if not name.startswith(SCRATCH))
-        manifest = self.output.finish(shards, info)
-        self._remove(name for name in spare if name.startswith(SCRATCH))
-        return manifest
-
-    def discard(self) -> None:
-        """Remove what an unfinished job has written."""
-        if self.output.finished() is None:
-            self._remove(filter(_TASK_FILE.fullmatch, self._sizes()))
-            self.output.release()
+        self.folder.remove_partial_files()
+        kept_names = {*_stated_sizes(kept), *_index_names(kept)}
+        return [name for name in sizes if name not in kept_names]
 
     def _receipt(self, url: str, task: Task, sizes: dict[str, int]) -> Result | None:
         with suppress(ValueError, TypeError, KeyError, NotFoundError):
             stored = json.loads(self._storage.read(url))
             result: Result = stored["result"]
-            if stored == _receipt_for(task, result) and not _missing(result, sizes):
+            if stored == _receipt_for(task.digest, result) and not _missing(result, sizes):
                 return result
         self._storage.remove(url)  # Before the task replaces the files that it describes.
         return None
-
-    def _sizes(self) -> dict[str, int]:
-        return {urls.relative(f.url, self.url): f.size for f in self._storage.list(self.url)}
-
-    def _remove(self, names: Iterable[str]) -> None:
-        doomed = [urls.join(self.url, name) for name in names]
-        list(prefetch_map(self._storage.remove, doomed, threads=16))
-
-    def _remove_partial_files(self) -> None:
-        """A worker that is killed leaves its hidden temporary files behind."""
-        if urls.is_local(self.url):
-            for pattern in (".shard-*.partial", f"{INDEX_FOLDER}/.*.partial"):
-                for path in glob.glob(os.path.join(glob.escape(self.url), pattern)):
-                    self._storage.remove(path)
 
 
 def _perform(
@@ -170,21 +154,36 @@ def _perform(
 ) -> Result:
     number, task, receipt_url = order
     result: Result = json.loads(json.dumps(function(number, task.work)))  # As a rerun will see it.
-    storage.write(receipt_url, json.dumps(_receipt_for(task, result)).encode())
+    _write_receipt(storage, receipt_url, task.digest, result)
     return result
 
 
-def _receipt_for(task: Task, result: Result) -> dict[str, Any]:
+def _receipt_name(stage: str, number: int) -> str:
+    return f"{SCRATCH}{stage}-{number:05d}.json"
+
+
+def _write_receipt(storage: Storage, url: str, task_digest: str, result: Result) -> None:
+    storage.write(url, json.dumps(_receipt_for(task_digest, result)).encode())
+
+
+def _receipt_for(task_digest: str, result: Result) -> dict[str, Any]:
     return {
         "version": _RECEIPT_VERSION,
-        "task": task.digest,
+        "task": task_digest,
         "result": result,
         "checksum": digest(result),
     }
 
 
 def _missing(result: Result, sizes: dict[str, int]) -> list[str]:
-    shards = result.get("shards", [])
-    expected = {shard["name"]: shard["size"] for shard in shards} | result.get("scratch", {})
-    wrong = [name for name, size in expected.items() if sizes.get(name) != size]
-    return wrong + [name for name in map(index_name, shards) if name not in sizes]
+    wrong = [name for name, size in _stated_sizes(result).items() if sizes.get(name) != size]
+    return wrong + [name for name in _index_names(result) if name not in sizes]
+
+
+def _stated_sizes(result: Result) -> dict[str, int]:
+    shards = {shard["name"]: shard["size"] for shard in result.get("shards", [])}
+    return {**shards, **result.get("files", {}), **result.get("scratch", {})}
+
+
+def _index_names(result: Result) -> list[str]:
+    return [index_name(shard) for shard in result.get("shards", [])]

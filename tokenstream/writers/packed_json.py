@@ -16,9 +16,8 @@ from tokenstream.arguments import whole_number
 from tokenstream.formats.samples.encode import dump_json, narrow_tokens, to_numpy
 from tokenstream.plan.best_fit import BestFitPass, plan_windows
 from tokenstream.plan.windows import PADDING, Runs
-from tokenstream.writers.series import StoredShard
+from tokenstream.writers.series import UNLIMITED, StoredShard
 from tokenstream.writers.shards import ShardWriter
-from tokenstream.writers.speech.video_shards import UNLIMITED
 
 ROWS_PER_SHARD = 1024
 
@@ -52,12 +51,14 @@ def pack_sequences(
 def _windows(
     sequences: Iterator[Any], ending: NDArray[Any], seq_len: int
 ) -> Iterator[list[NDArray[Any]]]:
-    window, tokens, most = [], 0, max(_WINDOW_TOKENS, _WINDOW_ROWS * seq_len)
+    most_tokens = max(_WINDOW_TOKENS, _WINDOW_ROWS * seq_len)
+    window = []
+    tokens = 0
     for number, sequence in enumerate(sequences):
         # Joining also copies, so the caller may reuse its array.
         window.append(np.concatenate([_flat_tokens(sequence, str(number)), ending]))
         tokens += len(window[-1])
-        if tokens >= most or len(window) >= _WINDOW_DOCUMENTS:
+        if tokens >= most_tokens or len(window) >= _WINDOW_DOCUMENTS:
             yield window
             window, tokens = [], 0
     yield window
@@ -121,7 +122,8 @@ class PackedJsonWriter:
             on_shard=on_shard,
             storage_options=storage_options,
         )
-        self._count = self._seq_len = 0
+        self._count = 0
+        self._seq_len = 0  # Set by the first row.
 
     def write(self, row: Any) -> None:
         """Write a row of `pack_sequences`, any dict with `input_ids`, or the ids alone."""
@@ -130,10 +132,11 @@ class PackedJsonWriter:
         if "input_ids" not in fields:
             raise ValueError(f"Sample {key!r}: a row needs 'input_ids', and has {list(fields)}")
         ids = fields["input_ids"] = _flat_tokens(fields["input_ids"], key)
-        if not len(ids) or len(ids) != (self._seq_len or len(ids)):
+        differs = self._seq_len > 0 and len(ids) != self._seq_len
+        if differs or len(ids) == 0:
             raise ValueError(
-                f"Sample {key!r} has {len(ids)} tokens, but every row needs the same number"
-                + (f", {self._seq_len}." if self._seq_len else ", above 0.")
+                f"Sample {key!r} has {len(ids)} tokens, but every row needs the same number, "
+                f"{self._seq_len or 'above 0'}."
             )
         if "lengths" in fields:
             lengths = to_numpy(fields["lengths"])
@@ -144,7 +147,8 @@ class PackedJsonWriter:
                     f"{len(ids)} tokens"
                 )
         self._writer.write({"__key__": key, "json": dump_json(fields, key)})
-        self._count, self._seq_len = self._count + 1, len(ids)
+        self._count += 1
+        self._seq_len = len(ids)
         if self._count % self._rows_per_shard == 0:
             self._writer.next_shard()
 

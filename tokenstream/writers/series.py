@@ -1,29 +1,43 @@
-"""Encoded samples to a numbered series of shards, compressed and stored on background threads."""
+"""Encoded samples to a numbered series of shards. Every tar that we write goes through here."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import xxhash
+from enum import Enum, auto
+from types import TracebackType
 
 from tokenstream.arguments import parse_size, whole_number
-from tokenstream.formats import compression, tar
-from tokenstream.formats.index.builder import BLOCK_SIZE, IndexBuilder
+from tokenstream.formats.index.builder import BLOCK_SIZE
 from tokenstream.formats.index.manifest import ShardEntry, index_name
-from tokenstream.formats.index.table import Block
 from tokenstream.formats.samples.describe import SampleInfo
 from tokenstream.formats.samples.encode import EncodedSample
 from tokenstream.runtime.threads import ThreadPool, usable_cores
-from tokenstream.storage import PendingFile, Storage, urls
+from tokenstream.storage import Storage, urls
+from tokenstream.writers.framing import (
+    BlockFile,
+    EncodedBlock,
+    OneFrameFile,
+    PlainFile,
+    encode_block,
+)
 
 FORMATS = ("tar.zst", "tar")
 # On tokens, level 3 saves at most a few per cent over level 1, and is slower to write and to read.
 DEFAULT_LEVEL = 1
+UNLIMITED = 1 << 62  # a shard size at which a series never ends a shard by itself
 
 _UPLOADS_PENDING = 2  # bounds the local disk that remote shards wait on
-_TABLE_BYTES_PER_SAMPLE = 16
+
+
+class State(Enum):
+    """The life of a series, and of the writer that owns it. It leaves OPEN once, for good."""
+
+    OPEN = auto()
+    CLOSED = auto()
+    FAILED = auto()
+    INTERRUPTED = auto()
 
 
 @dataclass(frozen=True)
@@ -33,13 +47,6 @@ class StoredShard:
     url: str
     size: int
     keys: list[str] = field(repr=False)
-
-
-class _Compressed(NamedTuple):
-    data: bytes
-    plain_size: int
-    checksum: int
-    samples: list[tuple[int, SampleInfo]]
 
 
 def check_options(format: str, shard_size: int | str, level: int = DEFAULT_LEVEL) -> int:
@@ -52,191 +59,231 @@ def check_options(format: str, shard_size: int | str, level: int = DEFAULT_LEVEL
 
 
 class ShardSeries:
-    """Writes `<url>/<name(n)>.<format>` and, if `indexed`, each shard's index. No manifest.
+    """Writes shard number n to `<url>/<name(n)>`. No manifest.
 
-    Shards are cut as their blocks leave the compressor in order, so threads never change a byte.
+    Blocks are compressed and shards stored on background threads. Shards are cut as their blocks
+    leave the compressor in order, so threads never change a byte. After any failure samples may be
+    lost, so the series stops, and leaves only the shards that are whole.
+
+    Args:
+        indexed: Store each shard's index too, and gather the shards' `entries` for a manifest.
+        one_frame: One zstd frame for each shard, which is not indexed. Like a "tar" that is not
+            indexed it has no blocks: it ends only at `next_shard`, and is stored there and then.
+        on_failure: Called once, when the series has stopped without closing.
     """
 
     def __init__(
         self,
         storage: Storage,
         url: str,
-        name: Callable[[int], str] = "shard-{:05d}".format,
+        name: Callable[[int], str],
         *,
         format: str = "tar.zst",
-        shard_size: int | str = "256MB",
+        shard_size: int | str = UNLIMITED,
         level: int = DEFAULT_LEVEL,
         indexed: bool = True,
+        one_frame: bool = False,
         on_shard: Callable[[StoredShard], object] | None = None,
+        on_failure: Callable[[], object] | None = None,
     ) -> None:
+        self.state = State.OPEN
+        self.entries: list[ShardEntry] = []
+        self._storage = storage
+        self._url = url
+        self._name = name
         self._shard_size = check_options(format, shard_size, level)
-        self._storage, self._url, self._name, self._format = storage, url, name, format
         self._level = level if format == "tar.zst" else None
-        self._indexed, self._on_shard = indexed, on_shard
+        self._indexed = indexed and not one_frame
+        self._has_blocks = not one_frame and (indexed or format == "tar.zst")
+        self._on_shard = on_shard
+        self._on_failure = on_failure
+
         self._block_size = min(BLOCK_SIZE, self._shard_size // 4)
         self._threads = min(usable_cores(), 8)
         self._compressors = ThreadPool(self._threads, "compress")
         self._uploader = ThreadPool(1, "store")
+
+        # A sample's way: the open block, the compressors, the open shard, the uploads.
         self._chunks: list[bytes] = []
         self._samples: list[tuple[int, SampleInfo]] = []
-        self._size = 0
+        self._block_bytes = 0
+        self._blocks: deque[Future[EncodedBlock]] = deque()
+        self._block_file: BlockFile | None = None
+        self._unblocked_file: OneFrameFile | PlainFile | None = None
+        self._uploads: deque[tuple[Future[None], BlockFile]] = deque()
+        self._shard_name = ""
+        self._shards_begun = 0
         self._last_key: str | None = None
-        self._blocks: deque[Future[_Compressed]] = deque()
-        self._shard: _ShardFile | None = None
-        self._uploads: deque[tuple[Future[None], PendingFile, StoredShard]] = deque()
-        self.entries: list[ShardEntry] = []
-
-    def check_key(self, key: str) -> None:
-        if key == self._last_key:
-            raise ValueError(
-                f"The key {key!r} came twice in a row, which readers take for one sample. "
-                "Give each sample a key of its own."
-            )
 
     def add(self, sample: EncodedSample) -> None:
+        """A sample that is refused for its key leaves the series usable."""
+        self.require_open()
         data, info = sample
-        self.check_key(info.key)
-        self._last_key = info.key
-        self._chunks.append(data)
-        self._samples.append((self._size, info))
-        self._size += len(data)
-        if self._size >= self._block_size:
-            self._end_block()
-            self._store_blocks(keep=2 * self._threads)
-        if self._uploads:
-            self._report_uploads(keep=_UPLOADS_PENDING)
+        if info.key == self._last_key:
+            raise ValueError(
+                f"The key {info.key!r} came twice in a row, which readers take for one sample. "
+                "Give each sample a key of its own."
+            )
+        try:  # As `stopping_on_error` does, which is too slow to enter for each sample.
+            self._last_key = info.key
+            if not self._has_blocks:
+                self._open_unblocked_file().add(sample)
+                return
+            self._chunks.append(data)
+            self._samples.append((self._block_bytes, info))
+            self._block_bytes += len(data)
+            if self._block_bytes >= self._block_size:
+                self._end_block()
+                self._write_blocks(keep=2 * self._threads)
+            if self._uploads:
+                self._report_uploads(keep=_UPLOADS_PENDING)
+        except BaseException:
+            self.stop(State.FAILED)
+            raise
 
     def next_shard(self, metadata: bytes | None = None) -> None:
-        """End the shard here, with `metadata` as a last member named manifest.json if given."""
-        self._end_block()
-        self._store_blocks(keep=0)
-        self._end_shard(metadata)
-        self._last_key = None
+        """End the shard here, with `metadata` as a last member named manifest.json if given.
+
+        Metadata with no sample makes a shard without blocks, unless the series is indexed.
+        """
+        with self.stopping_on_error():
+            self._last_key = None
+            self._end_block()
+            self._write_blocks(keep=0)
+            if self._block_file is not None:
+                self._upload(self._block_file, metadata)
+            elif self._unblocked_file is not None or (metadata is not None and not self._indexed):
+                self._report_uploads(keep=0)  # Shards are reported in order.
+                file = self._open_unblocked_file()
+                file.store(metadata)
+                self._unblocked_file = None
+                self._report(file)
 
     def flush(self) -> None:
-        """Wait until every ended shard is stored."""
-        self._report_uploads(keep=0)
+        """End the shard here, and wait until every shard is stored."""
+        self.next_shard()
+        with self.stopping_on_error():
+            self._report_uploads(keep=0)
 
-    def close(self) -> list[ShardEntry]:
-        try:
-            self.next_shard()
+    def close(self) -> None:
+        if self.state is not State.CLOSED:
             self.flush()
-        finally:
-            self.abort()
-        return self.entries
+            self.stop(State.CLOSED)
 
-    def abort(self) -> None:
-        """Stop, leaving the shards that are already whole."""
+    def stop(self, state: State) -> None:
+        """Drop what is not yet stored. Does nothing if the series has already stopped."""
+        if self.state is not State.OPEN:
+            return
+        self.state = state
         self._compressors.close()
-        for future, file, _ in self._uploads:
+        for future, waiting in self._uploads:
             if future.cancel():
-                file.discard()
+                waiting.discard()
         self._uploader.close()
         self._uploads.clear()
-        if self._shard is not None:
-            self._shard.file.discard()
-            self._shard = None
+        for file in (self._block_file, self._unblocked_file):
+            if file is not None:
+                file.discard()
+        if state is not State.CLOSED and self._on_failure is not None:
+            self._on_failure()
+
+    def require_open(self) -> None:
+        if self.state is State.OPEN:
+            return
+        if self.state is State.CLOSED:
+            ending = "closed"
+        elif self.state is State.INTERRUPTED:
+            ending = "been interrupted"
+        elif self._indexed:
+            ending = "failed, and its data set is unfinished"
+        else:
+            ending = "failed; only the shards that on_shard was told of are surely stored"
+        raise ValueError(f"The writer of {urls.redact(self._url)} has {ending}.")
+
+    @contextmanager
+    def stopping_on_error(self) -> Iterator[None]:
+        """For work on an open series that must not be left half done."""
+        self.require_open()
+        try:
+            yield
+        except BaseException:
+            self.stop(State.FAILED)
+            raise
+
+    def __enter__(self) -> "ShardSeries":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.stop(State.FAILED)
+
+    def _next_url(self) -> str:
+        self._shard_name = self._name(self._shards_begun)
+        self._shards_begun += 1
+        return urls.join(self._url, self._shard_name)
+
+    def _open_unblocked_file(self) -> OneFrameFile | PlainFile:
+        if self._unblocked_file is None:
+            url = self._next_url()
+            if self._level is None:
+                self._unblocked_file = PlainFile(self._storage, url)
+            else:
+                self._unblocked_file = OneFrameFile(self._storage, url, level=self._level)
+        return self._unblocked_file
 
     def _end_block(self) -> None:
         if self._samples:
-            chunks, samples = self._chunks, self._samples
-            self._blocks.append(self._compressors.submit(self._compress, chunks, samples))
-            self._chunks, self._samples, self._size = [], [], 0
+            block = self._compressors.submit(encode_block, self._chunks, self._samples, self._level)
+            self._blocks.append(block)
+            self._chunks = []
+            self._samples = []
+            self._block_bytes = 0
 
-    def _compress(self, chunks: list[bytes], samples: list[tuple[int, SampleInfo]]) -> _Compressed:
-        plain = b"".join(chunks)
-        data = plain if self._level is None else compression.compress_frame(plain, self._level)
-        return _Compressed(data, len(plain), xxhash.xxh3_64_intdigest(plain), samples)
-
-    def _store_blocks(self, keep: int) -> None:
+    def _write_blocks(self, keep: int) -> None:
         while len(self._blocks) > keep:
             block = self._blocks.popleft().result()
-            if self._shard is not None and self._shard.size_with(block) > self._shard_size:
-                self._end_shard()
-            if self._shard is None:
-                name = f"{self._name(len(self.entries))}.{self._format}"
-                file = self._storage.create(urls.join(self._url, name))
-                self._shard = _ShardFile(name, file, self._level, self._indexed)
-            self._shard.add(block)
+            file = self._block_file
+            if file is not None and file.size_with(block) > self._shard_size:
+                self._upload(file, metadata=None)
+            if self._block_file is None:
+                self._block_file = BlockFile(
+                    self._storage, self._next_url(), level=self._level, indexed=self._indexed
+                )
+            self._block_file.add(block)
 
-    def _end_shard(self, metadata: bytes | None = None) -> None:
-        if (shard := self._shard) is None:
-            return
-        entry, index = shard.finish(metadata)
+    def _upload(self, file: BlockFile, metadata: bytes | None) -> None:
+        entry, index = file.end(self._shard_name, metadata)
         self.entries.append(entry)
-        stored = StoredShard(urls.join(self._url, entry["name"]), entry["size"], shard.keys)
-        future = self._uploader.submit(self._store, shard.file, entry, index)
-        self._uploads.append((future, shard.file, stored))
-        self._shard = None
+        self._uploads.append((self._uploader.submit(self._store, file, entry, index), file))
+        self._block_file = None
         self._report_uploads(keep=_UPLOADS_PENDING)
 
-    def _store(self, file: PendingFile, entry: ShardEntry, index: bytes) -> None:
-        with file:
+    def _store(self, file: BlockFile, entry: ShardEntry, index: bytes) -> None:
+        try:
             if self._indexed:
                 self._storage.write(urls.join(self._url, index_name(entry)), index)
+            file.store()
+        except BaseException:
+            file.discard()
+            raise
 
     def _report_uploads(self, keep: int) -> None:
-        while self._uploads and (len(self._uploads) > keep or self._uploads[0][0].done()):
-            future, _, stored = self._uploads.popleft()
+        """Report those that are done, and wait until at most `keep` are left."""
+        while self._uploads:
+            future, file = self._uploads[0]
+            if len(self._uploads) <= keep and not future.done():
+                return
+            self._uploads.popleft()
             future.result()
-            if self._on_shard is not None:
-                self._on_shard(stored)
+            self._report(file)
 
-
-class _ShardFile:
-    """One shard in the making. The last run takes in the file's tail, so no byte goes unchecked."""
-
-    def __init__(self, name: str, file: PendingFile, level: int | None, indexed: bool) -> None:
-        self.file = file
-        self.keys: list[str] = []
-        self._name, self._level, self._holds_tables = name, level, indexed and level is not None
-        self._index = IndexBuilder()
-        self._frames: list[tuple[int, int]] = []
-        self._size = self._run_start = self._run_first_sample = 0
-        self._run_hash = xxhash.xxh3_64()
-
-    def size_with(self, block: _Compressed) -> int:
-        """About how large the shard would be if it ended after `block`."""
-        samples = len(self.keys) - self._run_first_sample + len(block.samples)
-        tables = _TABLE_BYTES_PER_SAMPLE * samples + 1024 if self._holds_tables else 0
-        return self._size + len(block.data) + tables + len(tar.END)
-
-    def add(self, block: _Compressed) -> None:
-        if self._index.run_is_full:
-            self._end_run(self._end_table())
-        offset = self._size - self._run_start
-        self._index.add_block(
-            Block(offset, len(block.data), block.plain_size, block.checksum, block.samples)
-        )
-        self.keys += [sample.key for _, sample in block.samples]
-        self._write(block.data, block.plain_size)
-
-    def finish(self, metadata: bytes | None) -> tuple[ShardEntry, bytes]:
-        table_at = self._end_table()
-        tail = tar.ending(metadata)
-        if self._level is None:
-            self._write(tail, len(tail))
-        else:
-            self._write(compression.compress_frame(tail, self._level), len(tail))
-            self._write(compression.seek_table(self._frames), 0)
-        self._end_run(table_at)
-        container = "tar" if self._level is None else "zstd"
-        return self._index.finish(self._name, self._size, container, metadata)
-
-    def _end_table(self) -> int | None:
-        table = self._index.end_table()
-        if not self._holds_tables:
-            return None
-        self._write(compression.skippable_frame(table), 0)
-        return self._size - len(table) - self._run_start
-
-    def _end_run(self, table_at: int | None) -> None:
-        self._index.end_run(self._size - self._run_start, self._run_hash.hexdigest(), table_at)
-        self._run_start, self._run_first_sample = self._size, len(self.keys)
-        self._run_hash.reset()
-
-    def _write(self, data: bytes, plain_size: int) -> None:
-        self.file.write(data)
-        self._run_hash.update(data)
-        self._frames.append((len(data), plain_size))
-        self._size += len(data)
+    def _report(self, file: BlockFile | OneFrameFile | PlainFile) -> None:
+        if self._on_shard is not None:
+            self._on_shard(StoredShard(file.url, file.size, file.keys))

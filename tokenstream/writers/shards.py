@@ -7,10 +7,16 @@ from typing import Any
 
 from tokenstream.arguments import whole_number
 from tokenstream.formats.bf16.container import Profile
-from tokenstream.formats.samples import encode as encoding
+from tokenstream.formats.samples.encode import (
+    TOKENS,
+    Bf16Mode,
+    EncodedSample,
+    encode_sample,
+    encode_tokens,
+)
 from tokenstream.storage import Storage, urls
-from tokenstream.writers.folder import Output
-from tokenstream.writers.series import DEFAULT_LEVEL, ShardSeries, StoredShard
+from tokenstream.writers.folder import Folder
+from tokenstream.writers.series import DEFAULT_LEVEL, ShardSeries, State, StoredShard
 
 
 class ShardWriter:
@@ -47,7 +53,8 @@ class ShardWriter:
         bf16: str | os.PathLike[str] = "plain",
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        storage, url = Storage(storage_options), urls.normalize(url)
+        storage = Storage(storage_options)
+        url = urls.normalize(url)
         if tokenizer is not None and not isinstance(tokenizer, str | os.PathLike):
             raise TypeError(f"tokenizer must be a name to record, not a {type(tokenizer).__name__}")
         self._info: dict[str, Any] = {
@@ -55,18 +62,24 @@ class ShardWriter:
             "eos_id": None if eos_id is None else whole_number(eos_id, "eos_id"),
             "bos_id": None if bos_id is None else whole_number(bos_id, "bos_id"),
         }
-        self._bf16: encoding.Bf16Mode = os.fspath(bf16)
+        self._bf16: Bf16Mode = os.fspath(bf16)
         if bf16 not in ("plain", "fast"):
             profile_url = urls.normalize(bf16)
             self._bf16 = Profile.from_json(storage.read(profile_url), urls.redact(profile_url))
             self._info["bf16_profile"] = self._bf16.to_json().decode()
         self._series = ShardSeries(
-            storage, url, format=format, shard_size=shard_size, level=level, on_shard=on_shard
+            storage,
+            url,
+            lambda number: f"shard-{number:05d}.{format}",
+            format=format,
+            shard_size=shard_size,
+            level=level,
+            on_shard=on_shard,
+            on_failure=self._release_if_empty,
         )
-        self._output = Output(storage, url)
-        self._output.begin(overwrite=overwrite)
+        self._folder = Folder(storage, url)
+        self._folder.claim(overwrite=overwrite)
         self._count = 0
-        self._state = "open"
 
     def write_tokens(
         self,
@@ -88,36 +101,26 @@ class ShardWriter:
         """
         key = f"{self._count:09d}" if key is None else key
         self._add(
-            encoding.encode_tokens(
-                key, ids, loss_mask=loss_mask, meta=meta, extras=extras, bf16=self._bf16
-            )
+            encode_tokens(key, ids, loss_mask=loss_mask, meta=meta, extras=extras, bf16=self._bf16)
         )
-        self._info["field"] = encoding.TOKENS
+        self._info["field"] = TOKENS
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Write any WebDataset sample: a `__key__`, and a value for each extension."""
-        self._add(encoding.encode_sample(sample, bf16=self._bf16))
+        self._add(encode_sample(sample, bf16=self._bf16))
 
     def next_shard(self) -> None:
         """End the current shard here, whatever its size."""
-        self._require_open()
-        try:
-            self._series.next_shard()
-        except BaseException:
-            self._abort()
-            raise
+        self._series.next_shard()
 
     def close(self) -> None:
         """Store what remains, and write the manifest that makes the data set readable."""
-        if self._state == "closed":
+        if self._series.state is State.CLOSED:
             return
-        self._require_open()
-        try:
-            self._output.finish(self._series.close(), self._info)
-        except BaseException:
-            self._abort()
-            raise
-        self._state = "closed"
+        with self._series.stopping_on_error():
+            self._series.flush()
+            self._folder.finish(self._series.entries, self._info)
+        self._series.close()
 
     def __enter__(self) -> "ShardWriter":
         return self
@@ -131,25 +134,12 @@ class ShardWriter:
         if kind is None:
             self.close()
         else:
-            self._abort()
+            self._series.stop(State.FAILED)
 
-    def _add(self, sample: encoding.EncodedSample) -> None:
-        self._require_open()
-        self._series.check_key(sample.info.key)  # A refused sample leaves the writer usable.
-        try:
-            self._series.add(sample)
-        except BaseException:
-            self._abort()  # Samples may be lost, so this writer must never finish.
-            raise
+    def _add(self, sample: EncodedSample) -> None:
+        self._series.add(sample)
         self._count += 1
 
-    def _require_open(self) -> None:
-        if self._state != "open":
-            raise ValueError(f"The writer of {urls.redact(self._output.url)} has {self._state}.")
-
-    def _abort(self) -> None:
-        if self._state == "open":
-            self._state = "failed, and its data set is unfinished"
-            self._series.abort()
-            if not self._series.entries:
-                self._output.release()
+    def _release_if_empty(self) -> None:
+        if not self._series.entries:
+            self._folder.release()

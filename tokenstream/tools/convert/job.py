@@ -125,7 +125,7 @@ def convert(
         results = _run(job, converter, _tasks(items, gather_tars=packs), progress)
         shards = [shard for result in results for shard in result["shards"]]
         if not (written := sum(sum(shard["runs"]["samples"]) for shard in shards)):
-            job.discard()
+            job.folder.discard()
             raise DataError(f"{spec.name} gives no samples, so nothing was written.")
         job.finish(shards, _output_info(info, layout, reader))
     return ConvertReport(

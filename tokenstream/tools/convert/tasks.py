@@ -10,7 +10,6 @@ import numpy as np
 from tokenstream.catalog.filters import Filter
 from tokenstream.catalog.scanning import scan
 from tokenstream.errors import DataError
-from tokenstream.formats.codec import CodecLayout
 from tokenstream.formats.index.manifest import ShardEntry, index_name
 from tokenstream.formats.samples.encode import (
     EncodedSample,
@@ -21,10 +20,9 @@ from tokenstream.formats.samples.encode import (
 from tokenstream.storage import FileInfo, Storage, urls
 from tokenstream.tools.convert.inputs import Document, DocumentReader, Items, Samples
 from tokenstream.writers.jobs import Result
-from tokenstream.writers.one_frame import OneFrameSeries
 from tokenstream.writers.packed_json import ROWS_PER_SHARD, Row, pack_sequences, row_key
-from tokenstream.writers.series import DEFAULT_LEVEL, ShardSeries, StoredShard
-from tokenstream.writers.speech.video_shards import UNLIMITED
+from tokenstream.writers.series import ShardSeries, StoredShard
+from tokenstream.writers.speech.video_shards import CodecLayout
 
 
 @dataclass(frozen=True)
@@ -42,51 +40,53 @@ class Converter:
 
     def write_shard(self, number: int, items: Items) -> Result:
         """One shard for the task's inputs, which are one tar or many loose files."""
-        samples, name = Samples(self.storage, items, self.keeps), f"shard-{number:05d}"
+        samples = Samples(self.storage, items, self.keeps)
+        shard_id = f"shard-{number:05d}"
         videos: list[dict[str, Any]] = []
         stored: list[StoredShard] = []
-        shared: dict[str, Any] = {"level": DEFAULT_LEVEL, "on_shard": stored.append}
-        series = (
-            OneFrameSeries(self.storage, self.url, lambda _: name, **shared)
-            if self.one_frame
-            else self._series(lambda _: name)
+        series = ShardSeries(
+            self.storage,
+            self.url,
+            lambda _: f"{shard_id}.{self.format}",
+            format=self.format,
+            one_frame=self.one_frame,
+            on_shard=stored.append,
         )
         try:
-            for sample in self._encoded(samples, videos):
-                series.add(sample)
-            if self.layout == "codec":
-                series.next_shard(CodecLayout().manifest(name, videos) if videos else None)
-            else:
-                series.next_shard(samples.metadata if self.layout == "samples" else None)
-            series.flush()
+            with series:
+                for sample in self._encoded(samples, videos):
+                    series.add(sample)
+                if videos:
+                    series.next_shard(CodecLayout().manifest(shard_id, videos))
+                elif self.layout == "samples":
+                    series.next_shard(samples.metadata)
         except (ValueError, TypeError) as error:
             raise _unfit(items, self.layout, error) from None
-        finally:
-            series.abort()
-        shards = series.entries if isinstance(series, ShardSeries) else map(self._index, stored)
-        return {"shards": list(shards), "read": samples.count}
+        shards = [self._index(shard) for shard in stored] if self.one_frame else series.entries
+        return {"shards": shards, "read": samples.count}
 
     def count_rows(self, number: int, items: Items) -> Result:
         """A packed shard's number is in its keys, so rows are counted before any is written."""
-        return {"rows": sum(1 for _ in self._rows(Samples(self.storage, items, self.keeps), items))}
+        samples = Samples(self.storage, items, self.keeps)
+        return {"rows": sum(1 for _ in self._rows(samples, items))}
 
     def write_rows(self, number: int, work: tuple[Items, int]) -> Result:
         items, first = work
         samples = Samples(self.storage, items, self.keeps)
-        series = self._series(lambda shard: f"shard-{first + shard:05d}")
-        try:
+        series = ShardSeries(
+            self.storage,
+            self.url,
+            lambda shard: f"shard-{first + shard:05d}.{self.format}",
+            format=self.format,
+        )
+        with series:
             for count, row in enumerate(self._rows(samples, items)):
                 shard, place = divmod(count, ROWS_PER_SHARD)
                 if not place:
                     series.next_shard()
                 key = row_key(first + shard, place)
                 series.add(encode_members(key, {"json": dump_json(row, key)}))
-            return {"shards": series.close(), "read": samples.count}
-        finally:
-            series.abort()
-
-    def _series(self, name: Any) -> ShardSeries:
-        return ShardSeries(self.storage, self.url, name, format=self.format, shard_size=UNLIMITED)
+        return {"shards": series.entries, "read": samples.count}
 
     def _index(self, shard: StoredShard) -> ShardEntry:
         entry, index = scan(self.storage, FileInfo(shard.url, shard.size, ""))
@@ -126,7 +126,8 @@ class Converter:
     def _rows(self, samples: Samples, items: Items) -> Iterator[Row]:
         # Documents from packed rows still have their EOS.
         repacked = self.reader is not None and self.reader.prepacked
-        eos_id, start = self.eos_id or 0, [] if self.bos_id is None or repacked else [self.bos_id]
+        eos_id = self.eos_id or 0
+        start = [] if self.bos_id is None or repacked else [self.bos_id]
         documents = (
             np.concatenate([np.array(start, np.int64), _one_row(document)], dtype=np.int64)
             for document in self._documents(samples)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tokenstream.arguments import whole_number
-from tokenstream.errors import DataError, ExistsError, check_version
+from tokenstream.errors import DataError, check_version
 from tokenstream.formats.index.manifest import Manifest, digest
 from tokenstream.formats.samples.encode import TOKENS
 from tokenstream.runtime.processes import FanOut
@@ -116,7 +116,7 @@ def tokenize(
             shards, tally = write_shards(job, source, maker, to, seed=order, progress=progress)
             _report_left_out(tally)
             if not tally.samples:
-                job.discard()
+                job.folder.discard()
                 raise DataError("The inputs hold nothing to learn from, so nothing was written.")
             counts = {name: value for name, value in asdict(tally).items() if name != "first"}
             note = {"version": _VERSION, "inputs": source.digest(), "options": options}
@@ -134,7 +134,7 @@ def _up_to_date(
     job: Job, source: FileInput | RecordInput, options: dict[str, Any], overwrite: bool
 ) -> Manifest | None:
     """The manifest if there is nothing to do. Raises if what is there may not be replaced."""
-    manifest = job.output.finished()
+    manifest = job.folder.manifest()
     # Comparing would use up an iterator that is still needed if it differs.
     if manifest is None or "tokenize" not in manifest.info or (overwrite and not source.can_repeat):
         return None
@@ -150,10 +150,7 @@ def _up_to_date(
         return manifest
     if overwrite:
         return None
-    raise ExistsError(
-        f"{urls.redact(job.url)} already holds a data set, which {cause}. "
-        "Choose another folder, or replace it with overwrite=True (--overwrite)."
-    )
+    raise job.folder.refusal(f"already holds a data set, which {cause}")
 
 
 def _report_left_out(tally: Tally) -> None:

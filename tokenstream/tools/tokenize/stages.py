@@ -12,7 +12,7 @@ from tokenstream.storage import Storage, urls
 from tokenstream.text.examples import Example, ExampleMaker, Tally
 from tokenstream.tools.tokenize import shuffle
 from tokenstream.tools.tokenize.tasks import FileInput, Files, Parcel, RecordInput, task_size
-from tokenstream.writers.jobs import Job, Result, Task, shard_namer
+from tokenstream.writers.jobs import Job, Result, Task
 from tokenstream.writers.series import ShardSeries
 
 _MOST_SORTED_BYTES = 256_000_000
@@ -26,16 +26,18 @@ class Destination:
     shard_size: int
 
     def write(self, task_number: int, examples: Iterable[Example]) -> list[ShardEntry]:
-        name = shard_namer(task_number)
         series = ShardSeries(
-            self.storage, self.url, name, format=self.format, shard_size=self.shard_size
+            self.storage,
+            self.url,
+            # These names sort in the data set's order.
+            lambda number: f"shard-{task_number:05d}-{number:03d}.{self.format}",
+            format=self.format,
+            shard_size=self.shard_size,
         )
-        try:
+        with series:
             for key, ids, mask, meta in examples:
                 series.add(encode_tokens(key, ids, loss_mask=mask, meta=meta))
-            return series.close()
-        finally:
-            series.abort()
+        return series.entries
 
 
 def write_shards(

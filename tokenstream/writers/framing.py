@@ -1,0 +1,176 @@
+"""The bytes of one shard in the making: a tar in blocks, in a single zstd frame, or as it is.
+
+Only `ShardSeries` uses these. Each keeps its `url`, `keys` and stored `size`, and appears under its
+name only when `store` has returned.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import xxhash
+import zstandard
+
+from tokenstream.errors import StorageError
+from tokenstream.formats import compression, tar
+from tokenstream.formats.index.builder import IndexBuilder
+from tokenstream.formats.index.manifest import ShardEntry
+from tokenstream.formats.index.table import Block
+from tokenstream.formats.samples.describe import SampleInfo
+from tokenstream.formats.samples.encode import EncodedSample
+from tokenstream.storage import Storage, urls
+
+_TABLE_BYTES_PER_SAMPLE = 16
+_TABLE_HEADER_BYTES = 1024
+_COPY_BYTES = 1 << 20
+
+
+class EncodedBlock(NamedTuple):
+    data: bytes
+    plain_size: int
+    checksum: int
+    samples: list[tuple[int, SampleInfo]]  # Each with its offset in the plain block.
+
+
+def encode_block(
+    chunks: list[bytes], samples: list[tuple[int, SampleInfo]], level: int | None
+) -> EncodedBlock:
+    """With no `level`, the block is not compressed."""
+    plain = b"".join(chunks)
+    data = plain if level is None else compression.compress_frame(plain, level)
+    return EncodedBlock(data, len(plain), xxhash.xxh3_64_intdigest(plain), samples)
+
+
+class BlockFile:
+    """Blocks, grouped in runs. The last run takes in the file's tail, so no byte goes unchecked."""
+
+    def __init__(self, storage: Storage, url: str, *, level: int | None, indexed: bool) -> None:
+        self.url = url
+        self.keys: list[str] = []
+        self.size = 0
+        self._file = storage.create(url)
+        self._level = level
+        self._holds_tables = indexed and level is not None
+        self._index = IndexBuilder()
+        self._frames: list[tuple[int, int]] = []
+        self._run_start = 0
+        self._run_first_sample = 0
+        self._run_hash = xxhash.xxh3_64()
+
+    def size_with(self, block: EncodedBlock) -> int:
+        """About how large the shard would be if it ended after `block`."""
+        size = self.size + len(block.data) + len(tar.END)
+        if self._holds_tables:
+            samples_in_run = len(self.keys) - self._run_first_sample + len(block.samples)
+            size += _TABLE_HEADER_BYTES + _TABLE_BYTES_PER_SAMPLE * samples_in_run
+        return size
+
+    def add(self, block: EncodedBlock) -> None:
+        if self._index.run_is_full:
+            self._end_run(self._end_table())
+        offset = self.size - self._run_start
+        self._index.add_block(
+            Block(offset, len(block.data), block.plain_size, block.checksum, block.samples)
+        )
+        self.keys += [sample.key for _, sample in block.samples]
+        self._write(block.data, block.plain_size)
+
+    def end(self, name: str, metadata: bytes | None) -> tuple[ShardEntry, bytes]:
+        """Write the tail. Returns the shard's entry in a manifest, and its index."""
+        table_at = self._end_table()
+        tail = tar.ending(metadata)
+        if self._level is None:
+            self._write(tail, len(tail))
+        else:
+            self._write(compression.compress_frame(tail, self._level), len(tail))
+            self._write(compression.seek_table(self._frames), 0)
+        self._end_run(table_at)
+        container = "tar" if self._level is None else "zstd"
+        return self._index.finish(name, self.size, container, metadata)
+
+    def store(self) -> None:
+        self._file.commit()
+
+    def discard(self) -> None:
+        self._file.discard()
+
+    def _end_table(self) -> int | None:
+        table = self._index.end_table()
+        if not self._holds_tables:
+            return None
+        self._write(compression.skippable_frame(table), 0)
+        return self.size - len(table) - self._run_start
+
+    def _end_run(self, table_at: int | None) -> None:
+        self._index.end_run(self.size - self._run_start, self._run_hash.hexdigest(), table_at)
+        self._run_start = self.size
+        self._run_first_sample = len(self.keys)
+        self._run_hash.reset()
+
+    def _write(self, data: bytes, plain_size: int) -> None:
+        self._file.write(data)
+        self._run_hash.update(data)
+        self._frames.append((len(data), plain_size))
+        self.size += len(data)
+
+
+class PlainFile:
+    """A tar with neither compression nor an index, which therefore needs no blocks."""
+
+    def __init__(self, storage: Storage, url: str) -> None:
+        self.url = url
+        self.keys: list[str] = []
+        self.size = 0
+        self._file = storage.create(url)
+
+    def add(self, sample: EncodedSample) -> None:
+        self.size += self._file.write(sample.data)
+        self.keys.append(sample.info.key)
+
+    def store(self, metadata: bytes | None) -> None:
+        self.size += self._file.write(tar.ending(metadata))
+        self._file.commit()
+
+    def discard(self) -> None:
+        self._file.discard()
+
+
+class OneFrameFile:
+    """A zstd frame states its size first, so the tar waits in a nameless temporary file."""
+
+    def __init__(self, storage: Storage, url: str, *, level: int) -> None:
+        self.url = url
+        self.keys: list[str] = []
+        self.size = 0
+        self._storage = storage
+        self._level = level
+        with self._spooling():
+            self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def add(self, sample: EncodedSample) -> None:
+        with self._spooling():
+            self._spool.write(sample.data)
+        self.keys.append(sample.info.key)
+
+    def store(self, metadata: bytes | None) -> None:
+        compressor = zstandard.ZstdCompressor(level=self._level, write_checksum=True)
+        with self._spooling(), self._spool, self._storage.create(self.url) as file:
+            self._spool.write(tar.ending(metadata))
+            plain_size = self._spool.tell()
+            self._spool.seek(0)
+            for chunk in compressor.read_to_iter(self._spool, plain_size, _COPY_BYTES, _COPY_BYTES):
+                self.size += file.write(chunk)
+
+    def discard(self) -> None:
+        self._spool.close()
+
+    @contextmanager
+    def _spooling(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(
+                f"Cannot keep {urls.redact(self.url)} in {tempfile.gettempdir()} while it is "
+                f"written: {error.strerror or error}. Point TMPDIR at a disk with room for it."
+            ) from None
