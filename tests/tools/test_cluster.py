@@ -9,6 +9,7 @@ import distributed
 import pytest
 
 import tokenstream as ts
+from tests.support import audio_sets
 from tests.support.text import documents, files, write_lines
 from tokenstream.runtime import processes
 from tokenstream.storage import Storage, urls
@@ -64,8 +65,25 @@ def test_a_cluster_that_loses_a_worker_writes_the_same_bytes_to_a_bucket(bucket,
     assert ts.tokenize(f"{bucket}/in", f"{bucket}/out", **options).up_to_date
 
 
-def test_an_absent_scheduler_is_named(monkeypatch):
+def test_a_repack_on_a_cluster_writes_the_same_bytes(tmp_path):
+    audio_sets.nemo_set(tmp_path / "in", shards=3, per_shard=2)
+    source = {"manifest": tmp_path / "in/tarred_audio_manifest.json", "tars": tmp_path / "in/*.tar"}
+    ts.repack(tmp_path / "out", workers=1, **source)
+    (tmp_path / "out").rename(tmp_path / "alone")  # The config snippet holds the folder's path.
+    with distributed.LocalCluster(
+        n_workers=1,
+        processes=False,
+        protocol="tcp://",
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        local_directory=tmp_path / "dask",
+    ) as cluster:
+        assert ts.repack(tmp_path / "out", cluster=cluster.scheduler_address, **source).shards == 3
+    assert files(tmp_path / "out") == files(tmp_path / "alone")
 
+
+def test_an_absent_scheduler_is_named(monkeypatch):
     monkeypatch.setattr(processes, "_CONNECT_SECONDS", 0.2)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))

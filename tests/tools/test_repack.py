@@ -3,6 +3,7 @@ import io
 import json
 import re
 import tarfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,7 +16,8 @@ from typer.testing import CliRunner
 import tokenstream as ts
 from tests.support import GOLDEN, audio_sets
 from tokenstream.cli import app
-from tokenstream.tools.repack import job as repack_module
+from tokenstream.tools.repack import job
+from tokenstream.writers import lease
 
 
 def repack(source, out, **options):
@@ -222,26 +224,105 @@ def test_the_command_fails_on_missing_audio_unless_allowed(source, tmp_path):
     assert "repack_report.jsonl: 6" in allowed.output
 
 
-@pytest.mark.parametrize("overwrite", [False, True])
-def test_a_rerun_continues_after_an_interruption(source, tmp_path, monkeypatch, overwrite):
-    out, whole = tmp_path / "out", repack_module.tar_chunks
+def interrupt_at(patch, first_member):
+    """Ends the job once the shard that begins with `first_member` has all of its audio."""
+    whole = job.read_samples
 
-    def interrupted(storage, pieces):
-        yield from whole(storage, pieces)
-        if pieces[0].name.startswith("00000010"):
+    def interrupted(storage, copies):
+        yield from whole(storage, copies)
+        if copies[0].name.startswith(first_member):
             raise KeyboardInterrupt
 
+    patch.setattr(job, "read_samples", interrupted)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_rerun_continues_after_an_interruption(source, tmp_path, monkeypatch, overwrite):
+    out = tmp_path / "out"
     repack(source, out)
     unbroken = files_in(out)
     out.rename(tmp_path / "unbroken")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(repack_module, "tar_chunks", interrupted)
+        interrupt_at(patch, "00000010")
         repack(source, out, overwrite=overwrite)
     assert not (out / "audio_2.tar").exists()
+    assert len(list(out.glob("_index/job-copy-*.json"))) == 2
     with pytest.raises(ts.DataError, match="unfinished"):
         len(ts.AudioDataset(out))
     assert repack(source, out, overwrite=overwrite).shards_reused == 2
     assert files_in(out) == unbroken
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("tars_done", [None, 0, 2, 3])
+def test_a_repack_that_release_0_1_left_interrupted_continues(
+    source, tmp_path, tars_done, overwrite
+):
+    """It left a marker, then its record, then whole tars, and no receipts."""
+    out = tmp_path / "out"
+    repack(source, out)
+    unbroken = files_in(out)
+    (out / "tokenstream.unfinished").write_text('{"version": 1, "job": "repack"}')
+    gone = ["tarred_audio_manifest.json", "config_snippet.yaml"]
+    gone += [f"audio_{number}.tar" for number in range(tars_done or 0, 3)]
+    if tars_done is None:
+        gone += ["repack.json", *(f"sharded_manifests/manifest_{n}.json" for n in range(3))]
+    for name in gone:
+        (out / name).unlink()
+    kept = {tar: tar.stat().st_ino for tar in out.glob("*.tar")}
+    assert repack(source, out, overwrite=overwrite).shards_reused == (tars_done or 0)
+    assert files_in(out) == unbroken
+    assert kept == {tar: tar.stat().st_ino for tar in kept}
+    assert not (out / "_index").exists()
+
+
+def test_an_interrupted_extension_keeps_the_trial_and_refuses_other_options(
+    source, lines, tmp_path, monkeypatch
+):
+    out = tmp_path / "out"
+    repack(source, out, max_shards=1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt_at(patch, "00000005")
+        repack(source, out)
+    with pytest.raises(ts.ExistsError, match="other options"):
+        repack(source, out, num_shards=2)
+    assert repack(source, out).shards_reused == 1
+    assert paired_texts(out) == audio_sets.texts(lines)
+
+
+def test_a_rerun_keeps_the_index_of_a_whole_set_and_restores_a_lost_tar(source, lines, tmp_path):
+    out = tmp_path / "out"
+    repack(source, out)
+    ts.index(out, workers=1)
+    indexed = files_in(out)
+    assert repack(source, out).shards_reused == 3
+    assert files_in(out) == indexed
+    (out / "audio_1.tar").unlink()
+    assert repack(source, out).shards_reused == 2
+    assert paired_texts(out) == audio_sets.texts(lines)
+    assert not (out / "tokenstream.json").exists()
+
+
+def test_two_repacks_on_one_folder_do_not_both_write(source, lines, tmp_path, monkeypatch):
+    out, whole, copied = tmp_path / "out", job.read_samples, []
+    first_is_copying, second_is_waiting = threading.Event(), threading.Event()
+
+    def held_up(storage, copies):
+        first_is_copying.set()
+        assert second_is_waiting.wait(60)
+        copied.append(copies[0].name)
+        return whole(storage, copies)
+
+    monkeypatch.setattr(job, "read_samples", held_up)
+    monkeypatch.setattr(lease.log, "warning", lambda *message: second_is_waiting.set())
+    with ThreadPoolExecutor(2) as threads:
+        first = threads.submit(repack, source, out)
+        assert first_is_copying.wait(60)
+        second = threads.submit(repack, source, out)
+    assert (first.result().shards_reused, second.result().shards_reused) == (0, 3)
+    assert len(copied) == 3
+    assert paired_texts(out) == audio_sets.texts(lines)
+    assert not (out / lease.LEASE_NAME).exists()
 
 
 def test_a_trial_reads_only_its_tars_and_can_be_extended(source, lines, tmp_path):
@@ -285,14 +366,14 @@ def test_the_input_is_never_overwritten(source, tmp_path):
     assert files_in(source) == before
 
 
-def test_the_journal_of_this_and_of_a_newer_release(source, tmp_path, request):
+def test_the_record_of_this_and_of_a_newer_release(source, tmp_path):
     out = tmp_path / "out"
     repack(source, out)
-    journal = (GOLDEN / "repack_v1.json").read_text()
-    (out / "repack.json").write_text(journal)
+    record = (GOLDEN / "repack_v1.json").read_text()
+    (out / "repack.json").write_text(record)
     with pytest.raises(ts.ExistsError, match="a repack of other inputs"):
         repack(source, out)
-    (out / "repack.json").write_text(json.dumps(json.loads(journal) | {"version": 2}))
+    (out / "repack.json").write_text(json.dumps(json.loads(record) | {"version": 2}))
     with pytest.raises(ts.VersionError):
         repack(source, out)
 

@@ -13,7 +13,7 @@ import pytest
 import tokenstream as ts
 from tests.support import GOLDEN
 from tests.support.text import chat, documents, files, manifest, samples, texts, write_lines
-from tokenstream.runtime import progress as terminal
+from tokenstream.runtime import progress
 from tokenstream.storage import Storage
 from tokenstream.tools.tokenize import shuffle, stages
 from tokenstream.writers import lease
@@ -278,7 +278,7 @@ def test_a_held_lease_is_renewed(tmp_path, monkeypatch):
 
 
 def test_progress_shows_the_time_left(corpus, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(terminal, "_LOG_INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(progress, "_LOG_INTERVAL_SECONDS", 0)
     ts.tokenize(corpus, tmp_path / "shown", workers=1, **SMALL)
     lines = capsys.readouterr().err.splitlines()
     assert len(lines) > 3

@@ -1,6 +1,7 @@
 """Rewriting shards: from one frame to blocks, and from one layout to another."""
 
 import logging
+import math
 import os
 from collections.abc import Mapping
 from concurrent.futures import Executor
@@ -84,7 +85,8 @@ def convert(
     row_length = 0 if seq_len is None else whole_number(seq_len, "seq_len", 1)
     eos_id = None if eos_id is None else whole_number(eos_id, "eos_id")
     fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
-    spec, out = source_spec(source, storage_options), urls.normalize(out)
+    spec = source_spec(source, storage_options)
+    out = urls.normalize(out)
     if spec.token_offset or spec.codebooks or (spec.eos_id, spec.bos_id) != ("auto", "auto"):
         raise ValueError(
             "convert stores ids as they are. Give a Source's token_offset, codebooks, eos_id and "
@@ -100,7 +102,8 @@ def convert(
         _log.warning(
             "Leaving out %d shards that the manifest of %s does not list. "
             "`tokenstream index` adds them.",
-            *(len(unlisted), spec.name),
+            len(unlisted),
+            spec.name,
         )
     job = Job(storage, out, suited_to(items, fan_out))
 
@@ -124,7 +127,8 @@ def convert(
     with job.exclusive(), job.writing(identity, overwrite=overwrite):
         results = _run(job, converter, _tasks(items, gather_tars=packs), progress)
         shards = [shard for result in results for shard in result["shards"]]
-        if not (written := sum(sum(shard["runs"]["samples"]) for shard in shards)):
+        written = sum(sum(shard["runs"]["samples"]) for shard in shards)
+        if not written:
             job.folder.discard()
             raise DataError(f"{spec.name} gives no samples, so nothing was written.")
         job.finish(shards, _output_info(info, layout, reader))
@@ -139,7 +143,8 @@ def convert(
 
 def _check_apart(sources: list[str] | tuple[str, ...], out: str) -> None:
     def resolved(url: str) -> str:
-        return (os.path.realpath(url) if urls.is_local(url) else urls.redact(url)).rstrip("/") + "/"
+        path = os.path.realpath(url) if urls.is_local(url) else urls.redact(url)
+        return path.rstrip("/") + "/"
 
     target = resolved(out)
     for source in map(resolved, sources):
@@ -209,7 +214,8 @@ def _run(job: Job, converter: Converter, tasks: list[Task], progress: bool) -> l
     if converter.layout == "packed_json":
         with progress_bar("Counting rows", total, show=progress and len(tasks) > 1) as advance:
             counted = job.run("count", converter.count_rows, tasks[:-1], advance)
-        firsts = accumulate((-(-result["rows"] // ROWS_PER_SHARD) for result in counted), initial=0)
+        shard_counts = (math.ceil(result["rows"] / ROWS_PER_SHARD) for result in counted)
+        firsts = accumulate(shard_counts, initial=0)
         function = converter.write_rows
         tasks = [
             Task((task.work, first), digest([task.digest, first]), task.weight)

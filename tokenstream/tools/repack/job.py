@@ -5,26 +5,29 @@ from __future__ import annotations
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any
 
 from tokenstream.arguments import whole_number
-from tokenstream.audio.nemo import manifest as nemo
 from tokenstream.audio.nemo.files import CorpusFiles, describe, find_files
+from tokenstream.audio.nemo.manifest import manifest_name, tar_name
 from tokenstream.errors import DataError, require
-from tokenstream.formats.index.manifest import checksum, digest
+from tokenstream.formats.index.manifest import MARKER_NAME, checksum, digest
 from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.storage import Storage, urls
-from tokenstream.tools.repack.output import SNIPPET_NAME, RepackOutput
-from tokenstream.tools.repack.plan import RepackPlan, Shard
-from tokenstream.tools.repack.sources import Listing, list_audio, tar_chunks, tar_size
+from tokenstream.tools.repack import layout, record
+from tokenstream.tools.repack.plan import PlannedShard, RepackPlan
+from tokenstream.tools.repack.sources import Contents, list_audio, read_samples, tar_size
+from tokenstream.writers.folder import SCRATCH
+from tokenstream.writers.jobs import Job, Result, Task
+from tokenstream.writers.series import ShardSeries
 
-T = TypeVar("T")
-R = TypeVar("R")
+_STAGE = "copy"
 
 _log = logging.getLogger("tokenstream")
 
@@ -43,11 +46,18 @@ class RepackResult:
     config: str  # the NeMo config snippet
 
 
-class _CopyTask(NamedTuple):
-    storage: Storage
-    url: str
-    number: int
-    shard: Shard
+@dataclass
+class _Shards:
+    """The shards to write. Each is made again when it is needed, as all can outgrow memory."""
+
+    at: Callable[[int], PlannedShard]
+    digests: list[str]
+    tar_sizes: list[int]
+    clips: int = 0
+    seconds: float = 0.0
+
+    def __len__(self) -> int:
+        return len(self.digests)
 
 
 def repack(
@@ -86,67 +96,66 @@ def repack(
     corpora = [
         (find_files(storage, c), tags, c.text_field or "text") for c, tags in group.corpora()
     ]
-    output = RepackOutput(storage, urls.normalize(out), overwrite=overwrite)
     inputs = [file for files, _, _ in corpora for file in (*files.manifests, *files.tars)]
-    output.check_free(file.url for file in inputs)
+    job = Job(storage, urls.normalize(out), fan_out, layout.NEMO_SET)
 
-    def run(label: str, function: Callable[[T], R], tasks: Iterator[T], work: list[int]) -> list[R]:
-        found = {}
-        results = fan_out.map(function, tasks)
-        with progress_bar(label, sum(work), show=progress) as advance, closing(results):
-            for number, result in results:
-                found[number] = result
-                advance(work[number])
-        return [found[number] for number in range(len(work))]
+    with job.exclusive(), tempfile.TemporaryFile() as spool:
+        # Planning reads every source, so whatever can be refused without a plan is refused first.
+        recorded = record.read_record(storage, job.folder)
+        found = job.folder.sizes()
+        layout.check_suitable(job.folder, found, (file.url for file in inputs))
+        if (ours := _own_files(found)) and recorded is None and not overwrite:
+            raise job.folder.refusal(f"already holds {ours[0]}")
 
-    def lister(sources: Sequence[str | Sequence[str]]) -> list[Listing]:
-        return run("listing", list_audio, ((storage, s) for s in sources), [1] * len(sources))
-
-    with tempfile.TemporaryFile() as spool:
-        plan = RepackPlan(storage, lister, spool)
+        plan = RepackPlan(storage, partial(_list_sources, storage, job.fan_out, progress), spool)
         _gather(plan, corpora, None if num_shards else max_shards)
         if plan.faults and not (allow_missing and len(plan)):
-            raise _missing_audio(plan, output.report(plan.faults))
+            raise _missing_audio(plan, layout.write_report(storage, job.folder, plan.faults))
         if not len(plan):
             raise DataError(f"{urls.redact(inputs[0].url)} has no lines to repack.")
-        count, shard_at = plan.shards(num_shards)
-        count = min(count, max_shards or count)
-
-        versions = {file.url: file.version for file in inputs}
-        digests, sizes, clips, seconds = [], [], 0, 0.0
-        for shard in map(shard_at, range(count)):
-            pieces = [(urls.redact(p.url), versions.get(p.url), *p[1:]) for p in shard.pieces]
-            digests.append(digest([pieces, checksum(shard.manifest)]))
-            sizes.append(tar_size(shard.pieces))
-            clips, seconds = clips + shard.clips, seconds + shard.seconds
-        done = output.begin(digests, sizes)
-        report = output.report(plan.faults)
-        left = [number for number in range(count) if number not in done]
-        tasks = (_CopyTask(storage, output.url, number, shard_at(number)) for number in left)
-        run("copying", _copy, tasks, [sizes[number] for number in left])
-        output.finish((shard_at(number).manifest for number in range(count)), count)
+        shards = _cut(plan, num_shards, max_shards, {file.url: file.version for file in inputs})
+        reused, report = _write(
+            storage, job, shards, plan.faults, recorded, overwrite=overwrite, progress=progress
+        )
     return RepackResult(
-        shards=count,
-        shards_reused=len(done),
-        clips=clips,
-        seconds=seconds,
-        bytes=sum(sizes),
+        shards=len(shards),
+        shards_reused=reused,
+        clips=shards.clips,
+        seconds=shards.seconds,
+        bytes=sum(shards.tar_sizes),
         skipped=plan.skipped,
         unlisted=plan.unlisted,
         missing=len(plan.faults),
         report=report,
-        config=urls.redact(output.path(SNIPPET_NAME)),
+        config=urls.redact(job.folder.url_of(layout.SNIPPET_NAME)),
     )
 
 
+def _own_files(found: Mapping[str, int]) -> list[str]:
+    return [name for name in found if layout.NEMO_SET.own.fullmatch(name)]
+
+
+def _list_sources(
+    storage: Storage, fan_out: FanOut, progress: bool, sources: Sequence[str | Sequence[str]]
+) -> list[Contents]:
+    found = {}
+    results = fan_out.map(partial(list_audio, storage), sources)
+    with progress_bar("listing", len(sources), show=progress) as advance, closing(results):
+        for number, contents in results:
+            found[number] = contents
+            advance(1)
+    return [found[number] for number in range(len(sources))]
+
+
 def _gather(
-    plan: RepackPlan, corpora: list[tuple[CorpusFiles, dict[str, Any], str]], most: int | None
+    plan: RepackPlan, corpora: list[tuple[CorpusFiles, dict[str, Any], str]], max_shards: int | None
 ) -> None:
     for files, tags, text_field in corpora:
-        if most is not None and plan.homes >= most:
+        if max_shards is not None and plan.homes >= max_shards:
             break
         if files.tars:
-            plan.add_tarred(files, tags, text_field, most and most - plan.homes)
+            most_tars = None if max_shards is None else max_shards - plan.homes
+            plan.add_tarred(files, tags, text_field, most_tars)
         else:
             plan.add_loose(files, tags, text_field)
     if plan.without_text:
@@ -159,19 +168,88 @@ def _gather(
 
 def _missing_audio(plan: RepackPlan, report: str | None) -> DataError:
     first = plan.faults[0]
-    where = f" in {first['source']}" if first["source"] else ""
-    remedy = "Mend them, or leave them out with allow_missing=True (--allow-missing)."
+    in_source = f" in {first['source']}" if first["source"] else ""
+    if len(plan):
+        remedy = "Mend them, or leave them out with allow_missing=True (--allow-missing)."
+    else:
+        remedy = "Check that the audio is there, and give tars if it is tarred."
     return DataError(
         f"The audio of {len(plan.faults):,} of {len(plan.faults) + len(plan):,} lines is missing, "
         f"short or unreadable, so nothing was copied. The first is {first['audio_filepath']!r} "
-        f"({first['manifest']}){where}: {first['cause']}. {report} lists them all. "
-        + (remedy if len(plan) else "Check that the audio is there, and give tars if it is tarred.")
+        f"({first['manifest']}){in_source}: {first['cause']}. {report} lists them all. " + remedy
     )
 
 
-def _copy(task: _CopyTask) -> None:
-    storage, url, number, shard = task
-    storage.write(urls.join(url, nemo.manifest_name(number)), shard.manifest)
-    with storage.create(urls.join(url, nemo.tar_name(number))) as file:
-        for chunk in tar_chunks(storage, shard.pieces):
-            file.write(chunk)
+def _cut(
+    plan: RepackPlan, num_shards: int | None, max_shards: int | None, versions: Mapping[str, object]
+) -> _Shards:
+    count, shard_at = plan.shards(num_shards)
+    shards = _Shards(shard_at, digests=[], tar_sizes=[])
+    for number in range(min(count, max_shards or count)):
+        shard = shard_at(number)
+        sources = [
+            (urls.redact(url), versions.get(url), compressed, offset, size, name)
+            for url, compressed, offset, size, name in shard.copies
+        ]
+        shards.digests.append(digest([sources, checksum(shard.manifest)]))
+        shards.tar_sizes.append(tar_size(shard.copies))
+        shards.clips += shard.clips
+        shards.seconds += shard.seconds
+    return shards
+
+
+def _write(
+    storage: Storage,
+    job: Job,
+    shards: _Shards,
+    faults: Sequence[dict[str, Any]],
+    recorded: list[str] | None,
+    *,
+    overwrite: bool,
+    progress: bool,
+) -> tuple[int, str | None]:
+    """Returns how many shards an earlier run had finished, and the URL of the report."""
+    folder = job.folder
+    found = folder.sizes()
+    if not _own_files(found) and record.was_interrupted_without_receipts(folder):
+        recorded = []  # That run wrote nothing, perhaps not even its record.
+    # A run may extend one that `max_shards` stopped.
+    continues = recorded is not None and shards.digests[: len(recorded)] == recorded
+    if _own_files(found) and not continues and not overwrite:
+        raise folder.refusal("holds a repack of other inputs, or with other options")
+    # With overwrite, a finished set is made anew, but an interrupted one is still continued.
+    extend = continues and (MARKER_NAME in found or not overwrite)
+    done = []
+    if extend and recorded:
+        done = record.done_without_receipts(folder, found, recorded, shards.tar_sizes)
+
+    manifests = (shards.at(number).manifest for number in range(len(shards)))
+    last_files = layout.last_files(folder, manifests, len(shards))
+    if len(done) == len(shards):
+        # With no claim, an index of the set stays. The snippet is rewritten, as the set may move.
+        report = layout.write_report(storage, folder, faults)
+        folder.finish_with(last_files, spare=[name for name in found if name.startswith(SCRATCH)])
+        return len(done), report
+
+    job.adopt(_STAGE, done)
+    with job.writing(digest(["repack", shards.digests]), overwrite=overwrite, extend=extend):
+        record.write_record(storage, folder, shards.digests)
+        report = layout.write_report(storage, folder, faults)
+        tasks = (
+            Task(shards.at(number), shards.digests[number], shards.tar_sizes[number])
+            for number in range(len(shards))
+        )
+        with progress_bar("copying", sum(shards.tar_sizes), show=progress) as advance:
+            results = job.run(_STAGE, partial(_copy, storage, job.url), tasks, advance)
+        files = {name: size for result in results for name, size in result["files"].items()}
+        job.finish_with(files, last_files)
+    return job.tasks_reused, report
+
+
+def _copy(storage: Storage, url: str, number: int, shard: PlannedShard) -> Result:
+    tar, manifest = tar_name(number), manifest_name(number)
+    storage.write(urls.join(url, manifest), shard.manifest)
+    with ShardSeries(storage, url, lambda _: tar, format="tar", indexed=False) as series:
+        for sample in read_samples(storage, shard.copies):
+            series.add(sample)
+    return {"files": {tar: tar_size(shard.copies), manifest: len(shard.manifest)}}

@@ -5,27 +5,28 @@ from __future__ import annotations
 import json
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from tokenstream.audio.nemo import manifest as nemo
 from tokenstream.audio.nemo.files import CorpusFiles, loose_url
+from tokenstream.audio.nemo.manifest import Line, json_line, transcript
 from tokenstream.audio.nemo.pairing import Pairing
 from tokenstream.errors import DataError
 from tokenstream.formats import audio
 from tokenstream.storage import Storage, urls
-from tokenstream.tools.repack.sources import Listing, Piece, Recording
+from tokenstream.tools.repack.sources import Contents, Copy, Recording
 
-# Given tars, or lists of loose files: their listings, in order.
-Lister = Callable[[Sequence[str | Sequence[str]]], list[Listing]]
+# Given tars, or lists of loose files: their contents, in order.
+Lister = Callable[[Sequence[str | Sequence[str]]], list[Contents]]
 
 _LOOSE_FILES_PER_TASK = 2000
 _LOOSE_SHARD_BYTES = 256_000_000
 
 
-class Shard(NamedTuple):
-    pieces: list[Piece]
+class PlannedShard(NamedTuple):
+    copies: list[Copy]
     manifest: bytes
     clips: int
     seconds: float
@@ -44,22 +45,27 @@ class RepackPlan:
     """Gathers corpora. Lines wait in the file `spool`, as they can outgrow memory."""
 
     def __init__(self, storage: Storage, lister: Lister, spool: IO[bytes]) -> None:
-        self._storage, self._lister, self._spool = storage, lister, spool
+        self._storage = storage
+        self._lister = lister
+        self._spool = spool
         self._stored: list[_Stored | None] = []
-        self._line_recordings, self._line_starts = array("q"), array("q")
-        self.homes = 0
+        self._line_recordings = array("q")  # For each line, its place in `_stored`.
+        self._line_starts = array("q")  # And its offset in the spool.
+        self.homes = 0  # One for each source tar, and for each shard's worth of loose files.
         self.faults: list[dict[str, Any]] = []
-        self.skipped = self.unlisted = self.without_text = 0
+        self.skipped = 0
+        self.unlisted = 0
+        self.without_text = 0
 
     def add_tarred(
         self, files: CorpusFiles, tags: dict[str, Any], text_field: str, most_tars: int | None
     ) -> None:
         wanted = len(files.tars[:most_tars])
         listed = wanted if self._lines_name_their_tars(files, wanted) else len(files.tars)
-        listings = self._lister([tar.url for tar in files.tars[:listed]])
+        contents = self._lister([tar.url for tar in files.tars[:listed]])
         pairing = Pairing(
             files,
-            [[recording.name for recording in listing.recordings] for listing in listings]
+            [[recording.name for recording in found.recordings] for found in contents]
             + [[]] * (len(files.tars) - listed),
         )
         first = len(self._stored)
@@ -73,18 +79,19 @@ class RepackPlan:
             elif tar >= wanted:
                 continue
             elif member is None:
-                cause = listings[tar].fault or "the tar holds no such file"
+                cause = contents[tar].fault or "the tar holds no such file"
                 self._fault(files.place(manifest, line), line, files.tars[tar].url, cause)
             else:
-                recording = listings[tar].recordings[member - pairing.first_member(tar)]
-                url, compressed = files.tars[tar].url, listings[tar].compressed
+                recording = contents[tar].recordings[member - pairing.first_member(tar)]
+                url, compressed = files.tars[tar].url, contents[tar].compressed
                 stored = _Stored(self.homes + tar, url, compressed, recording)
-                self._take(first + member, stored, files, manifest, line, tags, text_field)
+                place = partial(files.place, manifest, line)
+                self._take(first + member, stored, line, place, tags, text_field)
         self.homes += wanted
         self.unlisted += pairing.unclaimed()
 
     def add_loose(self, files: CorpusFiles, tags: dict[str, Any], text_field: str) -> None:
-        def url_of(manifest: int, line: nemo.Line) -> str:
+        def url_of(manifest: int, line: Line) -> str:
             return loose_url(files.manifests[manifest].url, line.path)
 
         numbers: dict[str, int] = {}
@@ -92,19 +99,24 @@ class RepackPlan:
         for manifest, line in files.lines(self._storage):
             if not line.skipped:
                 line_files.append(numbers.setdefault(url_of(manifest, line), len(numbers)))
-        every, step = list(numbers), _LOOSE_FILES_PER_TASK
-        listings = self._lister([every[at : at + step] for at in range(0, len(every), step)])
-        recordings = [recording for listing in listings for recording in listing.recordings]
+        file_urls = list(numbers)
+        step = _LOOSE_FILES_PER_TASK
+        contents = self._lister([file_urls[at : at + step] for at in range(0, len(numbers), step)])
+        recordings = [recording for found in contents for recording in found.recordings]
         sizes = np.array([recording.size for recording in recordings], np.int64)
         homes = ((np.cumsum(sizes) - sizes) // _LOOSE_SHARD_BYTES).tolist()
         first = len(self._stored)
         self._stored += [None] * len(recordings)
         for (manifest, line), number in zip(self._lines(files), line_files, strict=True):
-            stored = _Stored(self.homes + homes[number], every[number], False, recordings[number])
-            self._take(first + number, stored, files, manifest, line, tags, text_field)
+            home = self.homes + homes[number]
+            stored = _Stored(
+                home, file_urls[number], compressed=False, recording=recordings[number]
+            )
+            place = partial(files.place, manifest, line)
+            self._take(first + number, stored, line, place, tags, text_field)
         self.homes += max(homes, default=-1) + 1
 
-    def shards(self, count: int | None) -> tuple[int, Callable[[int], Shard]]:
+    def shards(self, count: int | None) -> tuple[int, Callable[[int], PlannedShard]]:
         """How many shards there are, and a function that gives each."""
         owners = np.frombuffer(self._line_recordings, np.int64)
         lines_in_order = np.frombuffer(self._line_starts, np.int64)[
@@ -119,25 +131,27 @@ class RepackPlan:
         else:
             edges = _even_edges(line_edges, count)
 
-        def shard(number: int) -> Shard:
-            pieces, lines, seconds = [], [], 0.0
+        def shard(number: int) -> PlannedShard:
+            copies = []
+            lines = []
+            seconds = 0.0
             for at in range(edges[number], edges[number + 1]):
                 _, url, compressed, recording = stored[at]
                 name = f"{at:08d}.{recording.extension}"
-                pieces.append(Piece(url, compressed, recording.offset, recording.size, name))
+                copies.append(Copy(url, compressed, recording.offset, recording.size, name))
                 for start in lines_in_order[line_edges[at] : line_edges[at + 1]].tolist():
                     self._spool.seek(start)
                     fields = {"audio_filepath": name} | json.loads(self._spool.readline())
-                    lines.append(nemo.json_line(fields | {"shard_id": number}))
+                    lines.append(json_line(fields | {"shard_id": number}))
                     seconds += fields["duration"]
-            return Shard(pieces, b"".join(lines), len(lines), seconds)
+            return PlannedShard(copies, b"".join(lines), len(lines), seconds)
 
         return len(edges) - 1, shard
 
     def __len__(self) -> int:
         return len(self._line_starts)
 
-    def _lines(self, files: CorpusFiles) -> Iterator[tuple[int, nemo.Line]]:
+    def _lines(self, files: CorpusFiles) -> Iterator[tuple[int, Line]]:
         for manifest, line in files.lines(self._storage):
             if line.skipped:
                 self.skipped += 1
@@ -158,33 +172,34 @@ class RepackPlan:
         self,
         number: int,
         stored: _Stored,
-        files: CorpusFiles,
-        manifest: int,
-        line: nemo.Line,
+        line: Line,
+        place: Callable[[], str],
         tags: dict[str, Any],
         text_field: str,
     ) -> None:
-        fault, seconds, duration = stored.recording.fault, stored.recording.seconds, line.duration
+        fault = stored.recording.fault
+        seconds = stored.recording.seconds
+        duration = line.duration
         if not fault and seconds is not None:
             fault = audio.shortfall(seconds, line.offset, duration)
             duration = duration or round(seconds - line.offset, 6)
         if fault or not duration:
             cause = fault or "the line has no duration, and soundfile cannot read the file's"
-            self._fault(files.place(manifest, line), line, stored.url, cause)
+            self._fault(place(), line, stored.url, cause)
             return
-        text = nemo.transcript(line.fields, text_field)
+        text = transcript(line.fields, text_field)
         self.without_text += text is None
-        fields = {"duration": duration, "text": text or ""}
-        fields = fields | line.fields | tags | fields
+        settled = {"duration": duration, "text": text or ""}
+        fields = settled | line.fields | tags | settled  # These two come first, and also win.
         if "offset" in fields:
             fields["offset"] = line.offset
         fields.setdefault("source_audio_filepath", urls.redact(line.path))
         self._stored[number] = stored
         self._line_recordings.append(number)
         self._line_starts.append(self._spool.tell())
-        self._spool.write(nemo.json_line(fields))
+        self._spool.write(json_line(fields))
 
-    def _fault(self, place: str, line: nemo.Line, url: str | None, cause: str) -> None:
+    def _fault(self, place: str, line: Line, url: str | None, cause: str) -> None:
         self.faults.append(
             {
                 "manifest": place,

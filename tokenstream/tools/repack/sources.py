@@ -11,6 +11,8 @@ from typing import IO, NamedTuple
 from tokenstream.errors import DamagedError, NotFoundError
 from tokenstream.formats import audio, compression, tar
 from tokenstream.formats.chunks import ChunkReader
+from tokenstream.formats.samples.describe import SampleInfo
+from tokenstream.formats.samples.encode import EncodedSample
 from tokenstream.formats.samples.keys import is_passed_over
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
@@ -32,13 +34,15 @@ class Recording(NamedTuple):
     fault: str | None = None
 
 
-class Listing(NamedTuple):
+class Contents(NamedTuple):
+    """What one tar holds, or a number of loose files."""
+
     recordings: list[Recording]
     compressed: bool = False
     fault: str | None = None  # why a tar's list may be incomplete
 
 
-class Piece(NamedTuple):
+class Copy(NamedTuple):
     """Bytes to copy, and the name of the member that they become."""
 
     url: str
@@ -48,12 +52,11 @@ class Piece(NamedTuple):
     name: str
 
 
-def list_audio(task: tuple[Storage, str | Sequence[str]]) -> Listing:
+def list_audio(storage: Storage, source: str | Sequence[str]) -> Contents:
     """The audio in one tar, or in a number of loose files."""
-    storage, source = task
     if not isinstance(source, str):
         threads = 1 if all(map(urls.is_local, source)) else _LOOSE_THREADS
-        return Listing(
+        return Contents(
             list(prefetch_map(lambda url: _loose(storage, url), source, threads=threads))
         )
     try:
@@ -63,10 +66,10 @@ def list_audio(task: tuple[Storage, str | Sequence[str]]) -> Listing:
                     return _list_by_seeking(file)
         return _list_by_streaming(storage, source)
     except NotFoundError:
-        return Listing([], fault="the tar does not exist")
+        return Contents([], fault="the tar does not exist")
 
 
-def _list_by_seeking(file: IO[bytes]) -> Listing:
+def _list_by_seeking(file: IO[bytes]) -> Contents:
     """Reads headers only, and carries on past damaged ones."""
     tar_size = file.seek(0, io.SEEK_END)
     file.seek(0)
@@ -87,21 +90,21 @@ def _list_by_seeking(file: IO[bytes]) -> Listing:
                     found[name] = _probe(name, offset, size, archive.extractfile(member))
                     recordings.append(found[name])
     except tarfile.TarError as error:
-        return Listing(recordings, fault=f"the tar is cut short or damaged ({error})")
-    return Listing(recordings)
+        return Contents(recordings, fault=f"the tar is cut short or damaged ({error})")
+    return Contents(recordings)
 
 
-def _list_by_streaming(storage: Storage, url: str) -> Listing:
-    where, recordings = urls.redact(url), []
-    kind, chunks = compression.sniff(storage.stream(url), where)
+def _list_by_streaming(storage: Storage, url: str) -> Contents:
+    recordings = []
+    kind, chunks = compression.sniff(storage.stream(url), urls.redact(url))
     try:
         plain = compression.decompress_stream(chunks, kind, "the tar")
         for name, data, offset, member_kind in tar.read_members(plain, "the tar"):
             if member_kind == "file" and not is_passed_over(name):
                 recordings.append(_probe(name, offset, len(data), io.BytesIO(data)))
     except DamagedError as error:
-        return Listing(recordings, kind != "tar", str(error).partition(". Restore")[0])
-    return Listing(recordings, kind != "tar")
+        return Contents(recordings, kind != "tar", str(error).partition(". Restore")[0])
+    return Contents(recordings, kind != "tar")
 
 
 def _loose(storage: Storage, url: str) -> Recording:
@@ -127,53 +130,55 @@ def _probe(name: str, offset: int, size: int, file: IO[bytes] | None) -> Recordi
     return Recording(name, offset, size, extension, seconds, fault)
 
 
-def tar_size(pieces: Sequence[Piece]) -> int:
-    sizes = (len(tar.header(piece.name, piece.size)) + piece.size for piece in pieces)
+def tar_size(copies: Sequence[Copy]) -> int:
+    sizes = (len(tar.header(copy.name, copy.size)) + copy.size for copy in copies)
     return sum(size + -size % tar.RECORD for size in sizes) + len(tar.END)
 
 
-def tar_chunks(storage: Storage, pieces: Sequence[Piece]) -> Iterator[bytes]:
-    """The bytes of the tar that holds `pieces`."""
-    for piece, data in zip(pieces, _read(storage, pieces), strict=True):
-        yield b"".join((tar.header(piece.name, piece.size), data, tar.padding(piece.size)))
-    yield tar.END
+def read_samples(storage: Storage, copies: Sequence[Copy]) -> Iterator[EncodedSample]:
+    """Each as a tar member. No index is made of them, so they are not described."""
+    for copy, data in zip(copies, _read(storage, copies), strict=True):
+        member = b"".join((tar.header(copy.name, copy.size), data, tar.padding(copy.size)))
+        key = copy.name.partition(".")[0]
+        yield EncodedSample(member, SampleInfo(key, members=(), meta=None, payload=copy.size))
 
 
-def _read(storage: Storage, pieces: Sequence[Piece]) -> Iterator[bytes | memoryview]:
-    def fetch(near: list[Piece]) -> list[memoryview]:
+def _read(storage: Storage, copies: Sequence[Copy]) -> Iterator[bytes | memoryview]:
+    def fetch(near: list[Copy]) -> list[memoryview]:
         url, start = near[0].url, near[0].offset
         data = memoryview(storage.read_range(url, start, near[-1].offset + near[-1].size))
-        return [data[piece.offset - start :][: piece.size] for piece in near]
+        return [data[copy.offset - start :][: copy.size] for copy in near]
 
-    for compressed, alike in groupby(pieces, lambda piece: piece.compressed):
+    for compressed, alike in groupby(copies, lambda copy: copy.compressed):
         if compressed:
-            for url, its_pieces in groupby(alike, lambda piece: piece.url):
-                yield from _read_compressed(storage, url, list(its_pieces))
+            for url, its_copies in groupby(alike, lambda copy: copy.url):
+                yield from _read_compressed(storage, url, list(its_copies))
         else:
             for parts in prefetch_map(fetch, _neighbours(list(alike)), threads=_READ_THREADS):
                 yield from parts
 
 
-def _neighbours(pieces: list[Piece]) -> Iterator[list[Piece]]:
+def _neighbours(copies: list[Copy]) -> Iterator[list[Copy]]:
     """Groups that are worth one request."""
-    near = [pieces[0]]
-    for piece in pieces[1:]:
-        gap = piece.offset - near[-1].offset - near[-1].size
-        reach = piece.offset + piece.size - near[0].offset
-        if piece.url != near[0].url or not 0 <= gap <= _LARGEST_GAP_BYTES or reach > _REQUEST_BYTES:
+    near = [copies[0]]
+    for copy in copies[1:]:
+        gap = copy.offset - near[-1].offset - near[-1].size
+        reach = copy.offset + copy.size - near[0].offset
+        if copy.url != near[0].url or not 0 <= gap <= _LARGEST_GAP_BYTES or reach > _REQUEST_BYTES:
             yield near
             near = []
-        near.append(piece)
+        near.append(copy)
     yield near
 
 
-def _read_compressed(storage: Storage, url: str, pieces: list[Piece]) -> Iterator[bytes]:
-    where, stream = urls.redact(url), None
-    for piece in pieces:
-        if stream is None or piece.offset < stream.position:
-            kind, chunks = compression.sniff(storage.stream(url), where)
-            stream = ChunkReader(compression.decompress_stream(chunks, kind, where))
-        stream.skip(piece.offset - stream.position)
-        if len(data := stream.read(piece.size)) < piece.size:
-            raise DamagedError(f"{where} became shorter during the repack. Run it again.")
+def _read_compressed(storage: Storage, url: str, copies: list[Copy]) -> Iterator[bytes]:
+    label = urls.redact(url)
+    stream = None
+    for copy in copies:
+        if stream is None or copy.offset < stream.position:
+            kind, chunks = compression.sniff(storage.stream(url), label)
+            stream = ChunkReader(compression.decompress_stream(chunks, kind, label))
+        stream.skip(copy.offset - stream.position)
+        if len(data := stream.read(copy.size)) < copy.size:
+            raise DamagedError(f"{label} became shorter during the repack. Run it again.")
         yield data

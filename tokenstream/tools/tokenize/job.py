@@ -88,7 +88,7 @@ def tokenize(
     storage = Storage(storage_options)
     fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
     job = Job(storage, urls.normalize(out), fan_out)
-    to = Destination(storage, job.url, format, check_options(format, shard_size))
+    destination = Destination(storage, job.url, format, check_options(format, shard_size))
     reading = read_options(columns, meta, input_format, encoding, split, separator)
     if on_error not in ("raise", "skip"):
         raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}")
@@ -103,7 +103,7 @@ def tokenize(
         "on_error": on_error,
         "shuffle": shuffle and {"seed": order},
         "format": format,
-        "shard_size": to.shard_size,
+        "shard_size": destination.shard_size,
     }
 
     if manifest := _up_to_date(job, source, options, overwrite):
@@ -113,7 +113,9 @@ def tokenize(
             return _summary(job.url, manifest, up_to_date=True)
         with job.writing(digest(options), overwrite=overwrite):
             maker = ExampleMaker(loaded, template, reading, skip_bad=on_error == "skip")
-            shards, tally = write_shards(job, source, maker, to, seed=order, progress=progress)
+            shards, tally = write_shards(
+                job, source, maker, destination, seed=order, progress=progress
+            )
             _report_left_out(tally)
             if not tally.samples:
                 job.folder.discard()

@@ -6,6 +6,7 @@ zstd frame for each bin that holds anything.
 """
 
 import json
+import math
 import struct
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
@@ -54,14 +55,15 @@ def spill(
 
 
 def bin_ranges(memory: int, task_memory: int) -> list[tuple[int, int]]:
-    count = min(-(-memory // task_memory), _BINS)
+    count = min(math.ceil(memory / task_memory), _BINS)
     return list(pairwise(_BINS * n // count for n in range(count + 1)))
 
 
 def gather(storage: Storage, files: list[str], bins: tuple[int, int]) -> Iterator[Example]:
     def fetch(url: str) -> list[bytes]:
         table = storage.read_range(url, bins[0] * _OFFSET.size, (bins[1] + 1) * _OFFSET.size)
-        (start,), (end,) = _OFFSET.unpack_from(table), _OFFSET.unpack(table[-_OFFSET.size :])
+        (start,) = _OFFSET.unpack(table[: _OFFSET.size])
+        (end,) = _OFFSET.unpack(table[-_OFFSET.size :])
         if start >= end:
             return []
         frames = storage.read_range(url, start, end)
@@ -86,24 +88,25 @@ def _store(bins: list[list[bytes]], storage: Storage, url: str) -> int:
 
 def _packed(example: Example, seed: int) -> bytes:
     key, ids, mask, meta = example
-    label, ids = json.dumps([key, meta]).encode(), narrow_tokens(ids, key)
+    key_and_meta = json.dumps([key, meta]).encode()
+    ids = narrow_tokens(ids, key)
     order = xxhash.xxh3_64_intdigest(f"{seed} {key}".encode())
-    head = _HEAD.pack(order, len(label), len(ids), ids.itemsize, mask is not None)
-    return b"".join([head, label, ids.tobytes(), b"" if mask is None else mask.tobytes()])
+    head = _HEAD.pack(order, len(key_and_meta), len(ids), ids.itemsize, mask is not None)
+    return b"".join([head, key_and_meta, ids.tobytes(), b"" if mask is None else mask.tobytes()])
 
 
 def _entries(data: bytes) -> Iterator[bytes]:
     start = 0
     while start < len(data):
-        _, label_size, count, width, masked = _HEAD.unpack_from(data, start)
-        end = start + _HEAD.size + label_size + count * (width + masked)
+        _, json_size, count, width, masked = _HEAD.unpack_from(data, start)
+        end = start + _HEAD.size + json_size + count * (width + masked)
         yield data[start:end]
         start = end
 
 
 def _unpacked(entry: bytes) -> Example:
-    _, label_size, count, width, masked = _HEAD.unpack_from(entry)
-    start = _HEAD.size + label_size
+    _, json_size, count, width, masked = _HEAD.unpack_from(entry)
+    start = _HEAD.size + json_size
     key, meta = json.loads(entry[_HEAD.size : start])
     ids = np.frombuffer(entry, f"<u{width}", count, start)
     mask = np.frombuffer(entry, bool, count, start + ids.nbytes) if masked else None

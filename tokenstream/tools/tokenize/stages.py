@@ -44,56 +44,62 @@ def write_shards(
     job: Job,
     source: FileInput | RecordInput,
     maker: ExampleMaker,
-    to: Destination,
+    destination: Destination,
     *,
     seed: int | None,
     progress: bool,
 ) -> tuple[list[ShardEntry], Tally]:
     """Tokenize `source`, and shuffle it if there is a `seed`."""
-    so_far, tally = Tally(), Tally()
+    so_far = Tally()  # Adding to it raises as soon as two results do not go together.
     with progress_bar("Tokenizing", source.total, show=progress) as advance:
         results = job.run(
             "tokenize",
-            partial(_tokenize, maker, to, seed),
-            source.tasks(to.shard_size),
+            partial(_tokenize, maker, destination, seed),
+            source.tasks(destination.shard_size),
             advance,
             check=lambda result: so_far.add(Tally(**result["tally"])),
         )
+    tally = Tally()  # Summed again in task order, so that it does not depend on the workers.
     for result in results:
         tally.add(Tally(**result["tally"]))
     if seed is not None and tally.samples:
-        results = _shuffle(job, results, to, source.digest(), progress)
+        results = _shuffle(job, results, destination, source.digest(), progress)
     shards = [shard for result in results for shard in result.get("shards", [])]
     if (stored := sum(sum(shard["runs"]["samples"]) for shard in shards)) != tally.samples:
         raise DamagedError(
-            f"{urls.redact(to.url)} got {stored:,} of {tally.samples:,} samples, since its scratch "
-            "files were altered. Remove the folder and run again."
+            f"{urls.redact(destination.url)} got {stored:,} of {tally.samples:,} samples, since "
+            "its scratch files were altered. Remove the folder and run again."
         )
     return shards, tally
 
 
 def _shuffle(
-    job: Job, spilled: list[Result], to: Destination, inputs: str, progress: bool
+    job: Job, spilled: list[Result], destination: Destination, inputs: str, progress: bool
 ) -> list[Result]:
-    files = [urls.join(to.url, name) for result in spilled for name in result["scratch"]]
+    files = [urls.join(destination.url, name) for result in spilled for name in result["scratch"]]
     memory = sum(result["memory"] for result in spilled)
-    ranges = shuffle.bin_ranges(memory, task_size(memory, min(to.shard_size, _MOST_SORTED_BYTES)))
+    task_memory = task_size(memory, min(destination.shard_size, _MOST_SORTED_BYTES))
+    ranges = shuffle.bin_ranges(memory, task_memory)
     tasks = [Task(bins, digest([inputs, bins]), 1) for bins in ranges]
     with progress_bar("Shuffling", len(tasks), show=progress) as advance:
-        return job.run("shuffle", partial(_sort, to, files), tasks, advance)
+        return job.run("shuffle", partial(_sort, destination, files), tasks, advance)
 
 
 def _tokenize(
-    maker: ExampleMaker, to: Destination, seed: int | None, number: int, work: Files | Parcel
+    maker: ExampleMaker,
+    destination: Destination,
+    seed: int | None,
+    number: int,
+    work: Files | Parcel,
 ) -> Result:
     tally = Tally()
-    examples = maker.examples(work.records(to.storage, maker.options), tally)
+    examples = maker.examples(work.records(destination.storage, maker.options), tally)
     if seed is None:
-        result: Result = {"shards": to.write(number, examples)}
+        result: Result = {"shards": destination.write(number, examples)}
     else:
-        result = shuffle.spill(examples, to.storage, to.url, number, seed)
+        result = shuffle.spill(examples, destination.storage, destination.url, number, seed)
     return {**result, "tally": asdict(tally)}
 
 
-def _sort(to: Destination, files: list[str], number: int, bins: tuple[int, int]) -> Result:
-    return {"shards": to.write(number, shuffle.gather(to.storage, files, bins))}
+def _sort(destination: Destination, files: list[str], number: int, bins: tuple[int, int]) -> Result:
+    return {"shards": destination.write(number, shuffle.gather(destination.storage, files, bins))}

@@ -28,8 +28,10 @@ _PARCELLED_SHARE = 1 / 16
 _INPUT_BYTES_PER_SHARD_BYTE = 2
 
 
-class _Origin(NamedTuple):
-    name: str
+class _Naming(NamedTuple):
+    """How one input is named in errors, and how its samples' keys begin."""
+
+    label: str
     key_prefix: str
 
 
@@ -38,17 +40,17 @@ class Files(NamedTuple):
 
     def records(self, storage: Storage, options: ReadOptions) -> Iterator[Record]:
         for number, file in self.files:
-            yield from _keyed(FileRecords(file, storage, options), _origin(number, file))
+            yield from _keyed(FileRecords(file, storage, options), _naming(number, file))
 
 
 class Parcel(NamedTuple):
     lines: bytes  # Compressed JSON Lines of [place, record].
-    origin: _Origin
+    naming: _Naming
     first: int
 
     def records(self, storage: Storage, options: ReadOptions) -> Iterator[Record]:
         lines = zstandard.decompress(self.lines).split(b"\n")
-        return _keyed(map(json.loads, lines), self.origin, self.first)
+        return _keyed(map(json.loads, lines), self.naming, self.first)
 
 
 def task_size(total: float, most: int) -> int:
@@ -60,7 +62,9 @@ class FileInput:
     can_repeat = True
 
     def __init__(self, files: list[FileInfo], storage: Storage, options: ReadOptions) -> None:
-        self._files, self._storage, self._options = files, storage, options
+        self._files = files
+        self._storage = storage
+        self._options = options
         self._identities = identities(files, storage)
         self.total = sum(file.size for file in files)
 
@@ -89,18 +93,21 @@ class FileInput:
         return Task(Files(group), identity, sum(file.size for _, file in group))
 
     def _in_parcels(self, number: int, file: FileInfo, most: int) -> Iterator[Task]:
-        records, origin = FileRecords(file, self._storage, self._options), _origin(number, file)
-        lines = _as_lines(records, origin, self._options)
-        return _parcels(lines, origin, most, lambda count: records.bytes_read)
+        records = FileRecords(file, self._storage, self._options)
+        naming = _naming(number, file)
+        lines = _as_lines(records, naming, self._options)
+        return _parcels(lines, naming, most, lambda count: records.bytes_read)
 
 
 class RecordInput:
     """Records that only this process can read: from an iterable, or from a pipe."""
 
     def __init__(self, records: Iterable[Any], options: ReadOptions) -> None:
-        self._records, self._options = records, options
+        self._records = records
+        self._options = options
         self._digest: str | None = None
-        self._origin = _Origin(records.name, "") if isinstance(records, FileRecords) else _IN_MEMORY
+        label = records.name if isinstance(records, FileRecords) else "The input"
+        self._naming = _Naming(label, key_prefix="")
         self.can_repeat = not isinstance(records, Iterator | FileRecords)
         try:
             self.total = len(records) if isinstance(records, Sized) else None
@@ -116,20 +123,17 @@ class RecordInput:
 
     def tasks(self, shard_size: int) -> Iterator[Task]:
         most = _INPUT_BYTES_PER_SHARD_BYTE * shard_size
-        return _parcels(self._lines(), self._origin, most, lambda count: count)
+        return _parcels(self._lines(), self._naming, most, lambda count: count)
 
     def _lines(self) -> Iterator[bytes]:
         content = xxhash.xxh3_64()
         placed = self._records
         if not isinstance(placed, FileRecords):
             placed = ((f"record {number}", record) for number, record in enumerate(placed))
-        for line in _as_lines(placed, self._origin, self._options):
+        for line in _as_lines(placed, self._naming, self._options):
             content.update(line)
             yield line
         self._digest = content.hexdigest()
-
-
-_IN_MEMORY = _Origin("The input", "")
 
 
 def open_input(
@@ -146,18 +150,18 @@ def open_input(
     return RecordInput(FileRecords(files[0], storage, options), options)
 
 
-def _origin(number: int, file: FileInfo) -> _Origin:
+def _naming(number: int, file: FileInfo) -> _Naming:
     stem = re.sub(r"[^0-9A-Za-z_-]", "_", urls.name(file.url).partition(".")[0])[:40]
-    return _Origin(urls.redact(file.url), f"{number:05d}-{stem}-")
+    return _Naming(urls.redact(file.url), f"{number:05d}-{stem}-")
 
 
-def _keyed(records: Iterable[Any], origin: _Origin, first: int = 0) -> Iterator[Record]:
+def _keyed(records: Iterable[Any], naming: _Naming, first: int = 0) -> Iterator[Record]:
     for number, (place, value) in enumerate(records, start=first):
-        yield Record(value, f"{origin.key_prefix}{number:09d}", origin.name, place)
+        yield Record(value, f"{naming.key_prefix}{number:09d}", naming.label, place)
 
 
 def _as_lines(
-    records: Iterable[tuple[str, Any]], origin: _Origin, options: ReadOptions
+    records: Iterable[tuple[str, Any]], naming: _Naming, options: ReadOptions
 ) -> Iterator[bytes]:
     encode = json.JSONEncoder(default=plain_data).encode
     for place, record in records:
@@ -167,16 +171,20 @@ def _as_lines(
         try:
             yield encode([place, record]).encode()
         except (TypeError, ValueError, RecursionError) as error:
-            raise DataError(f"{origin.name}, {place}: {error}") from None
+            raise DataError(f"{naming.label}, {place}: {error}") from None
 
 
 def _parcels(
-    lines: Iterable[bytes], origin: _Origin, most: int, position: Callable[[int], float]
+    lines: Iterable[bytes], naming: _Naming, most: int, position: Callable[[int], float]
 ) -> Iterator[Task]:
     """Parcels grow with the input so far, since its size may be unknown."""
-    lines, count, sent, reached = iter(lines), 0, 0, 0.0
+    lines = iter(lines)
+    count = 0
+    bytes_sent = 0
+    reached = 0.0
     while True:
-        held, room = [], task_size(sent, min(most, _MOST_PARCEL_BYTES))
+        held = []
+        room = task_size(bytes_sent, min(most, _MOST_PARCEL_BYTES))
         for line in lines:
             held.append(line)
             room -= len(line)
@@ -185,9 +193,11 @@ def _parcels(
         if not held:
             return
         data = b"\n".join(held)
-        parcel = Parcel(zstandard.compress(data, 1), origin, count)
-        identity = digest([checksum(data), origin.key_prefix, count])
-        count, sent = count + len(held), sent + len(data)
-        weight, reached = position(count) - reached, position(count)
-        del held, data
+        parcel = Parcel(zstandard.compress(data, 1), naming, count)
+        identity = digest([checksum(data), naming.key_prefix, count])
+        count += len(held)
+        bytes_sent += len(data)
+        weight = position(count) - reached
+        reached += weight
+        del held, data  # Only the compressed copy stays in memory while the task waits.
         yield Task(parcel, identity, weight)

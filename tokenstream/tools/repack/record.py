@@ -1,0 +1,57 @@
+"""`repack.json`: what a repacked set is made from, as a digest of each shard's inputs.
+
+Receipts go when a job finishes. The record stays, so that a later run can tell the same set, or
+a trial that it extends, from another.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from tokenstream.audio.nemo.manifest import json_line, manifest_name, tar_name
+from tokenstream.errors import NotFoundError, check_version
+from tokenstream.formats.index.manifest import MARKER_NAME
+from tokenstream.storage import Storage, urls
+from tokenstream.writers.folder import Folder
+from tokenstream.writers.jobs import Result
+
+_NAME = "repack.json"
+_VERSION = 1
+_JOB_WITHOUT_RECEIPTS = "repack"  # What release 0.1 put in the marker.
+
+
+def read_record(storage: Storage, folder: Folder) -> list[str] | None:
+    url = folder.url_of(_NAME)
+    try:
+        record = json.loads(storage.read(url))
+        version = record["version"]
+        digests = list(record["shards"])
+    except (NotFoundError, ValueError, KeyError, TypeError):
+        return None
+    check_version(urls.redact(url), version, _VERSION)
+    return digests
+
+
+def write_record(storage: Storage, folder: Folder, digests: Sequence[str]) -> None:
+    storage.write(folder.url_of(_NAME), json_line({"version": _VERSION, "shards": list(digests)}))
+
+
+def was_interrupted_without_receipts(folder: Folder) -> bool:
+    return folder.marked_job() == _JOB_WITHOUT_RECEIPTS
+
+
+def done_without_receipts(
+    folder: Folder, found: Mapping[str, int], recorded: Sequence[str], tar_sizes: Sequence[int]
+) -> list[tuple[int, str, Result]]:
+    """For `Job.adopt`: the whole shards of a finished set, or of a run that 0.1 left interrupted.
+
+    The record is written before the shards, and a tar gets its name only when it is whole.
+    """
+    if MARKER_NAME in found and not was_interrupted_without_receipts(folder):
+        return []
+    done = []
+    for number, shard_digest in enumerate(recorded):
+        tar, manifest = tar_name(number), manifest_name(number)
+        if found.get(tar) == tar_sizes[number] and manifest in found:
+            files = {tar: found[tar], manifest: found[manifest]}
+            done.append((number, shard_digest, {"files": files}))
+    return done
