@@ -25,7 +25,7 @@ RECORDS = documents(1200)
 STALLING = """
 import sys, time
 import tokenstream as ts
-from tokenstream.text import stages
+from tokenstream.tools.tokenize import stages
 
 write = stages.Destination.write
 
