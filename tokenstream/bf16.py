@@ -16,7 +16,7 @@ from tokenstream.formats.bf16.profile import HEADS, Profile, count_heads
 from tokenstream.formats.chunks import ChunkReader
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.runtime.threads import prefetch_map, usable_cores
-from tokenstream.storage import FileInfo, Storage, urls
+from tokenstream.storage import FileInfo, Storage, expand, urls
 
 __all__ = ["Sizes", "Training", "compress", "decompress", "train"]
 
@@ -215,16 +215,15 @@ def _cut(reader: ChunkReader, source: FileInfo) -> Iterator[tuple[int, bytes]]:
 
 def _spans(storage: Storage, source: str) -> Iterator[_Span]:
     """The stretches of bf16 in a file, folder or glob."""
-    if not urls.has_glob(source) and (named := storage.stat(source)):
-        files = [named]
+    if urls.has_glob(source):  # Unlike in other tools, a pattern may ask for hidden files.
+        kind, files = "glob", storage.glob(source)
     else:
-        named = None
-        files = storage.glob(source) if urls.has_glob(source) else _visible(storage, source)
+        kind, files = expand.files_at(storage, source)
     if not files:
         raise NotFoundError(f"The corpus {urls.redact(source)} does not exist, or has no files.")
 
     def find(file: FileInfo) -> list[tuple[int, int]] | None:
-        if not named and urls.name(file.url).endswith(_NOT_RAW_SUFFIXES):
+        if kind != "file" and urls.name(file.url).endswith(_NOT_RAW_SUFFIXES):
             return None
         return _spans_in_file(storage, file)
 
@@ -237,10 +236,6 @@ def _spans(storage: Storage, source: str) -> Iterator[_Span]:
     if passed_over:
         names = ", ".join(passed_over[:5]) + (", ..." if len(passed_over) > 5 else "")
         _log.warning("Files passed over, as not bf16: %d (%s)", len(passed_over), names)
-
-
-def _visible(storage: Storage, folder: str) -> list[FileInfo]:
-    return [f for f in storage.list(folder) if "/." not in "/" + urls.relative(f.url, folder)]
 
 
 def _spans_in_file(storage: Storage, file: FileInfo) -> list[tuple[int, int]] | None:

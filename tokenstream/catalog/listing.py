@@ -1,6 +1,5 @@
 """From a folder, file, glob or brace pattern to shards, with any indexes stored for them."""
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -17,7 +16,7 @@ from tokenstream.formats.index.manifest import (
     is_sequential,
 )
 from tokenstream.runtime.threads import prefetch_map
-from tokenstream.storage import FileInfo, Storage, urls
+from tokenstream.storage import FileInfo, Storage, expand, urls
 
 _TAR_ENDINGS = (".tar", ".tar.zst", ".tar.zstd", ".tzst", ".tar.gz", ".tgz")
 _SHARD_ENDINGS = (*_TAR_ENDINGS, ".npz", ".npy")
@@ -71,17 +70,18 @@ def unlisted_files(
     for location in locations:
         if not urls.has_glob(location) and not is_shard_name(urls.name(location)):
             with suppress(StorageError):  # A web server has no listings.
-                if manifest := read_manifest(storage, location):
-                    files += [] if "base" in manifest.info else list_folder(storage, location)
+                manifest = read_manifest(storage, location)
+                if manifest and "base" not in manifest.info:
+                    files += list_folder(storage, location)
     return [file for file in files if file.url not in listed]
 
 
 def is_tar_name(name: str) -> bool:
-    return _is_visible(name) and name.lower().endswith(_TAR_ENDINGS)
+    return not expand.is_hidden(name) and name.lower().endswith(_TAR_ENDINGS)
 
 
 def is_shard_name(name: str) -> bool:
-    return _is_visible(name) and name.lower().endswith(_SHARD_ENDINGS)
+    return not expand.is_hidden(name) and name.lower().endswith(_SHARD_ENDINGS)
 
 
 def read_manifest(storage: Storage, folder: str) -> Manifest | None:
@@ -108,15 +108,16 @@ def manifest_shards(manifest: Manifest, folder: str) -> list[Shard]:
 def list_source(locations: Sequence[str], storage: Storage) -> Listing:
     """The shards of normalized `locations`, in the order given and then by name."""
     lister = _Lister(storage)
-    expanded = [url for location in locations for url in lister.expand(location)]
-    parts = [lister.list_one(expanded[0]), *prefetch_map(lister.list_one, expanded[1:], threads=8)]
+    expanded = [url for location in locations for url in expand.braces(location)]
+    parts = [lister.list_one(expanded[0])]  # Alone, so that the threads find its manifest read.
+    parts += prefetch_map(lister.list_one, expanded[1:], threads=8)
     items = [item for part in parts for item in part.items]
     return Listing(items, any(part.growing for part in parts))
 
 
 def list_folder(storage: Storage, folder: str, *, with_manifests: bool = False) -> list[FileInfo]:
     """The shard files below a folder, whatever its manifest says."""
-    files = [f for f in storage.list(folder) if _is_visible(urls.relative(f.url, folder))]
+    files = expand.below(storage, folder)
     names = {file.url for file in files}
     for file in files:
         parent = urls.parent(file.url)
@@ -130,15 +131,14 @@ def list_folder(storage: Storage, folder: str, *, with_manifests: bool = False) 
 
 
 class _Lister:
+    """Finds the shards at URLs, and reads the manifest of each folder that holds some once."""
+
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._indexed = cache(self._indexed_in)
 
-    def expand(self, url: str) -> list[str]:
-        return [url] if self._is_literal(url) else urls.expand_braces(url)
-
     def list_one(self, url: str) -> Listing:
-        if urls.has_glob(url) and not self._is_literal(url):
+        if expand.is_glob(url):
             return self._glob(url)
         if urls.name(url) == MANIFEST_NAME:
             url = urls.parent(url)
@@ -171,11 +171,10 @@ class _Lister:
         return Listing([items[url] for url in sorted(items)], growing=True) if items else None
 
     def _glob(self, pattern: str) -> Listing:
-        found = [file for file in self._storage.glob(pattern) if _is_visible(urls.name(file.url))]
+        found = expand.matches(self._storage, pattern)
         if not found:  # It may match folders.
-            found = [
-                f for f in self._storage.glob(pattern + "/**") if is_shard_name(urls.name(f.url))
-            ]
+            inside = expand.matches(self._storage, pattern + "/**")
+            found = [file for file in inside if is_shard_name(urls.name(file.url))]
         files = [file for file in found if is_shard_name(urls.name(file.url))] or found
         if not files:
             raise NotFoundError(f"No file matches {urls.redact(pattern)}. Check the pattern.")
@@ -192,14 +191,6 @@ class _Lister:
     def _refuse_unfinished(self, folder: str) -> None:
         if self._storage.stat(urls.join(folder, MARKER_NAME)):
             raise _unfinished(folder)
-
-    def _is_literal(self, url: str) -> bool:
-        """Whether a local name that looks like a pattern, such as "set [v2]", simply exists."""
-        return urls.is_local(url) and os.path.lexists(url)
-
-
-def _is_visible(relative_name: str) -> bool:
-    return not any(part.startswith(".") for part in relative_name.split("/"))
 
 
 def _unfinished(folder: str) -> DataError:

@@ -29,7 +29,7 @@ from tokenstream.formats.index.manifest import (
 )
 from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.threads import prefetch_map
-from tokenstream.storage import FileInfo, Storage, urls
+from tokenstream.storage import FileInfo, Storage, expand, urls
 
 
 @dataclass(frozen=True)
@@ -66,15 +66,19 @@ def index(
         )
     old = _readable_manifest(storage, target)
     written = old is not None and not old.info.get("scanned")
-    if old is not None and written and target != base:
-        raise ExistsError(f"{urls.redact(target)} already holds a data set. Choose another --out.")
     if old is not None and written:
+        if target != base:
+            raise ExistsError(
+                f"{urls.redact(target)} already holds a data set. Choose another --out."
+            )
         _check_complete(old, base, files)
 
     info = _inherited_info(storage, base, files)
     present = {file.url for file in storage.list(urls.join(target, INDEX_FOLDER))}
     known = {shard.url: shard for shard in manifest_shards(old, target)} if old else {}
-    reader, entries, new = RunReader(storage), {}, []
+    reader = RunReader(storage)
+    entries: dict[FileInfo, ShardEntry] = {}
+    new: list[FileInfo] = []
     for file in files:
         shard = known.get(file.url)
         if shard and _describes(shard, file) and shard.index_file in present:
@@ -103,21 +107,26 @@ def index(
 
 def _find_files(storage: Storage, url: str) -> tuple[str, list[FileInfo], bool]:
     """The folder that shard names are relative to, the shards, and whether they are all it has."""
-    is_pattern = urls.has_glob(url) or urls.expand_braces(url) != [url]
-    if (os.path.isdir(url) or not is_pattern) and (files := list_folder(storage, url)):
+    is_pattern = expand.is_glob(url) or expand.braces(url) != [url]
+    if not is_pattern and (files := list_folder(storage, url)):
         return url, files, True
     files = []
     for item in list_source([url], storage).items:
-        if (file := item if isinstance(item, FileInfo) else storage.stat(item.url)) is None:
+        file = item if isinstance(item, FileInfo) else storage.stat(item.url)
+        if file is None:
             raise NotFoundError(f"The shard {urls.redact(item.url)} does not exist.")
         files.append(file)
+    return _common_folder(files, url), files, False
+
+
+def _common_folder(files: list[FileInfo], url: str) -> str:
     base = urls.parent(files[0].url)
     for file in files:
         while not _is_inside(file.url, base):
             if urls.parent(base) == base:
                 raise ValueError(f"The shards of {urls.redact(url)} have no folder in common.")
             base = urls.parent(base)
-    return base, files, False
+    return base
 
 
 def _is_inside(url: str, folder: str) -> bool:
@@ -135,7 +144,8 @@ def _inherited_info(storage: Storage, base: str, files: list[FileInfo]) -> dict[
     known: dict[str, Shard] = {}
     manifests = prefetch_map(partial(_readable_manifest, storage), folders, threads=8)
     for folder, inner in zip(folders, manifests, strict=True):
-        known |= {shard.url: shard for shard in manifest_shards(inner, folder)} if inner else {}
+        if inner:
+            known |= {shard.url: shard for shard in manifest_shards(inner, folder)}
     return shared_info([known.get(file.url, file) for file in files], urls.redact(base))
 
 

@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tokenstream.audio.nemo import manifest as nemo
 from tokenstream.audio.nemo.config import Corpus, Group, paired, parse_input_cfg, path_list
@@ -15,7 +16,7 @@ from tokenstream.catalog.listing import list_folder
 from tokenstream.errors import DataError, NotFoundError, StorageError
 from tokenstream.formats.index.manifest import MANIFEST_NAME, MARKER_NAME
 from tokenstream.runtime.threads import prefetch_map
-from tokenstream.storage import FileInfo, Storage, urls
+from tokenstream.storage import FileInfo, Storage, expand, urls
 
 MISSING = -1  # The size of a tar that does not exist.
 
@@ -79,9 +80,10 @@ def _recognise(storage: Storage, url: str) -> Group | None:
         folder = urls.parent(url)
         folder = urls.parent(folder) if urls.name(folder) == nemo.SHARDED_MANIFESTS else folder
         # Other archives may lie beside a manifest of loose files.
-        tars = _visible(storage.glob(_all_in(folder)), _TAR)
+        tars = _urls_of_kind(expand.matches(storage, _all_in(folder)), _TAR)
         own = [tar for tar in tars if _stem(tar) == _stem(url)]
-        return Group(Corpus((url,), tuple(own or (t for t in tars if _SHARD.match(_stem(t))))))
+        numbered = [tar for tar in tars if _SHARD.match(_stem(tar))]
+        return Group(Corpus((url,), tuple(own or numbered)))
     if _TAR.search(name) or name == MANIFEST_NAME:
         return None
     folders = [url] if os.path.isdir(url) else urls.expand_braces(nemo.with_braces(url))
@@ -95,15 +97,14 @@ def _all_in(folder: str) -> str:
 
 
 def _below(storage: Storage, folder: str) -> list[FileInfo]:
-    if urls.has_glob(folder) and not os.path.isdir(folder):
+    if expand.is_glob(folder):
         return storage.glob(urls.join(folder, "**"))
     try:
-        files = storage.list(folder)
+        return expand.below(storage, folder)
     except StorageError:
         if not folder.startswith(_WEB):
             raise
         return []  # A web server that cannot list may still serve an indexed data set.
-    return [file for file in files if "/." not in "/" + urls.relative(file.url, folder)]
 
 
 def _corpora_in(storage: Storage, files: list[FileInfo]) -> list[Corpus]:
@@ -112,9 +113,9 @@ def _corpora_in(storage: Storage, files: list[FileInfo]) -> list[Corpus]:
         if urls.name(file.url) == MARKER_NAME:
             list_folder(storage, urls.parent(file.url))  # Raises for an unfinished one.
     tars, manifests = defaultdict(list), defaultdict(list)
-    for url in _visible(files, _TAR):
+    for url in _urls_of_kind(files, _TAR):
         tars[urls.parent(url)].append(url)
-    for url in _visible(files, _MANIFEST):
+    for url in _urls_of_kind(files, _MANIFEST):
         manifests[urls.parent(url)].append(url)
     corpora, unlisted = [], []
     for folder, its_tars in tars.items():
@@ -166,20 +167,16 @@ def _expand(storage: Storage, patterns: Sequence[str], kind: re.Pattern[str]) ->
         for pattern in patterns
         for url in urls.expand_braces(nemo.with_braces(pattern))
     ]
-
-    def stat(url: str) -> FileInfo | None:
-        return storage.stat(url) if urls.is_local(url) or not urls.has_glob(url) else None
-
+    named = prefetch_map(partial(expand.named_file, storage), wanted, threads=_STAT_THREADS)
     found: dict[str, FileInfo] = {}
     unpadded: dict[str, dict[str, FileInfo]] = {}
-    for url, info in zip(wanted, prefetch_map(stat, wanted, threads=_STAT_THREADS), strict=True):
+    for url, info in zip(wanted, named, strict=True):
         if info:
             files = [info]
         elif urls.has_glob(url):
-            files = _in_order(storage.glob(url))
+            files = expand.in_natural_order(expand.matches(storage, url))
         elif not kind.search(urls.name(url)):
-            below = _in_order(storage.list(url))
-            files = [file for file in below if kind.search(urls.name(file.url))]
+            files = _of_kind(storage.list(url), kind)
         elif url.startswith(_WEB) or (len(wanted) == 1 and url in patterns):
             files = []
         else:  # Older repacking scripts wrote shard_{0..9}.tar for shard_00000.tar and so on.
@@ -223,14 +220,13 @@ def loose_url(manifest: str, path: str) -> str:
     return urls.normalize(path) if from_working_folder else url
 
 
-def _visible(files: list[FileInfo], kind: re.Pattern[str]) -> list[str]:
-    return [file.url for file in _in_order(files) if kind.search(urls.name(file.url))]
+def _of_kind(files: list[FileInfo], kind: re.Pattern[str]) -> list[FileInfo]:
+    wanted = [file for file in expand.visible(files) if kind.search(urls.name(file.url))]
+    return expand.in_natural_order(wanted)
 
 
-def _in_order(files: list[FileInfo]) -> list[FileInfo]:
-    """Without hidden files, and with audio_2 before audio_10, as a pattern would give them."""
-    shown = [file for file in files if not urls.name(file.url).startswith(".")]
-    return sorted(shown, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), file.url))
+def _urls_of_kind(files: list[FileInfo], kind: re.Pattern[str]) -> list[str]:
+    return [file.url for file in _of_kind(files, kind)]
 
 
 def _unpadded(url: str) -> str:

@@ -11,13 +11,13 @@ from typing import Any
 import xxhash
 
 from tokenstream.errors import NotFoundError
-from tokenstream.storage import FileInfo, Storage, urls
+from tokenstream.storage import FileInfo, Storage, expand, urls
 
 log = logging.getLogger(__name__)
 
 # Inputs up to this size are known by their content, so a copy or a touch changes nothing.
 _HASHED_BYTES = 1 << 30
-_HIDDEN = re.compile(r"(^|/)(\.|__MACOSX/|__pycache__/)")
+_TOOL_FOLDER = re.compile(r"(^|/)(__MACOSX|__pycache__)/")
 _OUTPUT = re.compile(r"tokenstream\.|shard-[\d-]+\.tar|_index/")
 _ABOUT_THE_DATA = re.compile(
     r"(README|LICEN[CS]E|COPYING|NOTICE)([.-].*)?|readme\.(md|txt)|dataset_infos?\.json"
@@ -87,16 +87,12 @@ def find_files(locations: list[str], storage: Storage, *, out: str) -> list[File
 
 
 def _files_at(url: str, storage: Storage, out: str) -> list[FileInfo]:
-    is_pattern = urls.has_glob(url) or "{" in url
-    if (urls.is_local(url) or not is_pattern) and (file := storage.stat(url)):
-        return [file]
-    if (urls.is_local(url) or not is_pattern) and (files := storage.list(url)):
-        return _data_among([f for f in files if not _HIDDEN.search(urls.relative(f.url, url))])
-    if (expanded := urls.expand_braces(url)) != [url]:
+    if (expanded := expand.braces(url)) != [url]:
         return find_files(expanded, storage, out=out)
-    if urls.has_glob(url):
-        return _data_among([f for f in storage.glob(url) if not urls.name(f.url).startswith(".")])
-    return []
+    kind, files = expand.files_at(storage, url)
+    if kind == "folder":
+        files = [file for file in files if not _TOOL_FOLDER.search(urls.relative(file.url, url))]
+    return files if kind == "file" else _data_among(files)
 
 
 def _data_among(files: list[FileInfo]) -> list[FileInfo]:
