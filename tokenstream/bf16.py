@@ -149,17 +149,17 @@ def decompress(
     source = _find(storage, input)
     output = _check_output(storage, output, overwrite)
     profile, profile_bytes = _load_profile(storage, pretrained)
-    where = urls.redact(source.url)
+    label = urls.redact(source.url)
 
     def decode(chunk: container.Chunk) -> memoryview:
         out = np.empty(chunk.size, np.uint8).data
-        container.decode_chunk(chunk, out, profile, where)
+        container.decode_chunk(chunk, out, profile, label)
         return out
 
     with closing(storage.stream(source.url)) as stream:
         reader = ChunkReader(stream)
-        header = container.read_header(reader.read, profile, where)
-        chunks = container.read_chunks(reader.read, header, where)
+        header = container.read_header(reader.read, profile, label)
+        chunks = container.read_chunks(reader.read, header, label)
         with (
             closing(prefetch_map(decode, chunks, threads=threads)) as decoded,
             progress_bar("Decompressing", header.size, show=progress) as advance,
@@ -240,15 +240,15 @@ def _spans(storage: Storage, source: str) -> Iterator[_Span]:
 
 def _spans_in_file(storage: Storage, file: FileInfo) -> list[tuple[int, int]] | None:
     """None for a file of some other kind."""
-    where = urls.redact(file.url)
+    label = urls.redact(file.url)
     by_name = urls.name(file.url).endswith(".safetensors")
     start = storage.read_range(file.url, 0, min(file.size, 16)) if file.size else b""
     end = safetensors.header_end(start, file.size)
     if end and (by_name or start[safetensors.PREFIX_SIZE :].startswith(b'{"')):
         header = storage.read_range(file.url, 0, end)
-        return sorted(safetensors.bf16_spans(header, file.size, where).values()) or None
+        return sorted(safetensors.bf16_spans(header, file.size, label).values()) or None
     if by_name:
-        raise safetensors.damaged(where, "it does not start with a whole header")
+        raise safetensors.damaged(label, "it does not start with a whole header")
     return None if start.startswith(_NOT_RAW_STARTS) else [(0, file.size)]
 
 

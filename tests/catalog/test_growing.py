@@ -23,7 +23,7 @@ from tests.support.layouts import (
     sampled,
     token_tar,
 )
-from tokenstream.catalog import catalog as opening
+from tokenstream.catalog import catalog
 from tokenstream.runtime import progress as terminal
 from tokenstream.storage import Storage
 
@@ -33,13 +33,13 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 @pytest.fixture
 def scans(monkeypatch):
     """The names of the shards that this process scans."""
-    names, scan = [], opening.scan
+    names, scan = [], catalog.scan
 
     def recording(storage, file, **options):
         names.append(file.url.rpartition("/")[2].partition(".")[0])
         return scan(storage, file, **options)
 
-    monkeypatch.setattr(opening, "scan", recording)
+    monkeypatch.setattr(catalog, "scan", recording)
     return names
 
 

@@ -82,7 +82,7 @@ def test_retry_after_is_honoured(stored, s3_proxy, monkeypatch):
 def test_waits_grow_with_jitter_and_leave_the_global_seed_alone(monkeypatch):
     waits, state = [], random.getstate()
     monkeypatch.setattr(retry.time, "sleep", waits.append)
-    backoff = retry.Backoff(retry.Effort("read", Storage().counters))
+    backoff = retry.Backoff(retry.Retrier("read", Storage().counters))
     for _ in range(30):
         backoff.wait(retry.Fault("busy"))
     assert waits[:10] == sorted(waits[:10]) and waits[9] > 100 * waits[0]

@@ -45,7 +45,7 @@ def stored_size(item: Shard | FileInfo) -> int:
     return item.entry["size"] if isinstance(item, Shard) else item.size
 
 
-def shared_info(items: Sequence[Shard | FileInfo], where: str) -> dict[str, Any]:
+def shared_info(items: Sequence[Shard | FileInfo], label: str) -> dict[str, Any]:
     """What the items' manifests say about how to read them, for a manifest that lists them all."""
     infos = [item.info if isinstance(item, Shard) else {} for item in items]
     shared = {}
@@ -53,7 +53,7 @@ def shared_info(items: Sequence[Shard | FileInfo], where: str) -> dict[str, Any]
         values = list(dict.fromkeys(info.get(name) for info in infos))
         if len(values) > 1 and name not in ("tokenizer", "field"):
             raise DataError(
-                f"{where} holds data sets that differ in their {name}, so one manifest cannot "
+                f"{label} holds data sets that differ in their {name}, so one manifest cannot "
                 "describe them. Give each of them on its own."
             )
         if len(values) == 1 and values[0] is not None:

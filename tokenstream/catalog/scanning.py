@@ -29,28 +29,30 @@ class SampleStream:
     """A shard's samples in order. With its `entry`, each run is checked as its last byte passes."""
 
     def __init__(self, storage: Storage, url: str, entry: ShardEntry | None = None) -> None:
-        self._storage, self._url, self._entry = storage, url, entry
+        self._storage = storage
+        self._url = url
+        self._entry = entry
         self.is_lone_file = False
         self.metadata: bytes | None = None  # its manifest.json, once it has been read through
 
     def __iter__(self) -> Iterator[RawSample]:
-        where, entry = urls.redact(self._url), self._entry
+        label, entry = urls.redact(self._url), self._entry
         with closing(self._storage.stream(self._url)) as source:
             plain_runs = entry is not None and is_sequential(entry)
-            stored = source if plain_runs else checked_runs(source, entry, where)
-            kind, chunks = compression.sniff(stored, where)
+            stored = source if plain_runs else checked_runs(source, entry, label)
+            kind, chunks = compression.sniff(stored, label)
             if kind in _LONE_FILES:
                 self.is_lone_file = True
                 yield _lone_sample(self._url, kind, chunks)
                 return
-            plain = compression.decompress_stream(chunks, kind, where)
-            plain = checked_runs(plain, entry, where) if plain_runs else plain
-            grouper = Grouper(where)
-            yield from grouper.samples(tar.read_members(plain, where))
+            plain = compression.decompress_stream(chunks, kind, label)
+            plain = checked_runs(plain, entry, label) if plain_runs else plain
+            grouper = Grouper(label)
+            yield from grouper.samples(tar.read_members(plain, label))
             self.metadata = grouper.shard_metadata
 
 
-def checked_runs(chunks: Iterable[bytes], entry: ShardEntry | None, where: str) -> Iterator[bytes]:
+def checked_runs(chunks: Iterable[bytes], entry: ShardEntry | None, label: str) -> Iterator[bytes]:
     """Pass on the bytes that the entry's runs cover, and raise after a run that is wrong."""
     if entry is None or not entry["runs"]["size"]:
         yield from chunks
@@ -62,14 +64,14 @@ def checked_runs(chunks: Iterable[bytes], entry: ShardEntry | None, where: str) 
             found.update(data)
             yield data
         if found.hexdigest() != expected:
-            raise _mismatch(where, f"between bytes {start:,} and {start + size:,}")
+            raise _mismatch(label, f"between bytes {start:,} and {start + size:,}")
     if stream.read(1):
-        raise _mismatch(where, f"after byte {stream.position - 1:,}")
+        raise _mismatch(label, f"after byte {stream.position - 1:,}")
 
 
-def _mismatch(where: str, place: str) -> DamagedError:
+def _mismatch(label: str, place: str) -> DamagedError:
     return DamagedError(
-        f"The shard {where} does not match its index {place}: it is damaged, or was replaced. "
+        f"The shard {label} does not match its index {place}: it is damaged, or was replaced. "
         "Restore it from a copy."
     )
 
@@ -89,25 +91,30 @@ def scan(
 def _scan(
     storage: Storage, url: str, whole_names: bool, by_frames: bool
 ) -> tuple[ShardEntry, bytes]:
-    where = urls.redact(url)
+    label = urls.redact(url)
     with closing(storage.stream(url)) as source:
-        kind, chunks = compression.sniff(source, where)
+        kind, chunks = compression.sniff(source, label)
         if kind in _LONE_FILES:
             return _scan_lone_file(url, _lone_sample(url, kind, chunks))
         by_frames = by_frames and kind == "zstd"
         frames: deque[Frame] = deque()
-        stored = Recorder(chunks, where, keep=by_frames)
+        stored = Recorder(chunks, label, keep=by_frames)
         on_frame = frames.append if by_frames else None
-        plain = Recorder(compression.decompress_stream(stored, kind, where, on_frame), where)
-        grouper = Grouper(where, whole_names=whole_names)
-        samples = grouper.samples(tar.read_members(plain, where))
+        plain = Recorder(compression.decompress_stream(stored, kind, label, on_frame), label)
+        grouper = Grouper(label, whole_names=whole_names)
+        samples = grouper.samples(tar.read_members(plain, label))
         cutter = _Cutter(plain, stored if by_frames else None)
         if by_frames:
-            _cut_at_frames(cutter, samples, frames, where)
+            _cut_at_frames(cutter, samples, frames, label)
         else:
-            _cut_by_size(cutter, samples, where)
+            _cut_by_size(cutter, samples, label)
         cutter.end_last_run()
-        container = "zstd" if by_frames else "tar" if kind == "tar" else "stream"
+        if by_frames:
+            container = "zstd"
+        elif kind == "tar":
+            container = "tar"
+        else:
+            container = "stream"
         return cutter.index.finish(urls.name(url), stored.seen, container, grouper.shard_metadata)
 
 
@@ -157,11 +164,11 @@ class _Cutter:
         self._run_hash.reset()
 
 
-def _cut_by_size(cutter: _Cutter, samples: Iterable[RawSample], where: str) -> None:
+def _cut_by_size(cutter: _Cutter, samples: Iterable[RawSample], label: str) -> None:
     start = end = 0
     pending: list[SampleInfo] = []
     for sample in samples:
-        pending.append(_describe(sample, where))
+        pending.append(_describe(sample, label))
         end = max(member.end for member in sample.members.values())
         if end - start >= BLOCK_SIZE:
             cutter.add_block(Frame(start, end, start, end), pending)
@@ -170,24 +177,25 @@ def _cut_by_size(cutter: _Cutter, samples: Iterable[RawSample], where: str) -> N
 
 
 def _cut_at_frames(
-    cutter: _Cutter, samples: Iterable[RawSample], frames: deque[Frame], where: str
+    cutter: _Cutter, samples: Iterable[RawSample], frames: deque[Frame], label: str
 ) -> None:
     pending: list[SampleInfo] = []
 
     def end_frame() -> None:
         frame = frames.popleft()
-        if (
-            pending
-            and pending[-1].members[-1].offset + pending[-1].members[-1].size > frame.plain_end
-        ):
-            raise _NotBlocks
+        if pending:
+            last = pending[-1].members[-1]
+            if last.offset + last.size > frame.plain_end:
+                raise _NotBlocks
         cutter.add_block(frame, pending.copy())
         pending.clear()
 
     for sample in samples:
-        info = _describe(sample, where)
+        info = _describe(sample, label)
         start = info.members[0].offset
-        while frames and frames[0].plain_end <= start - (not info.members[0].size):
+        # An empty member has no byte of its own, so it belongs with the last of its header.
+        first_byte = start if info.members[0].size else start - 1
+        while frames and frames[0].plain_end <= first_byte:
             end_frame()
         if pending and start - pending[0].members[0].offset > _LARGEST_FRAME:
             raise _NotBlocks
@@ -196,9 +204,9 @@ def _cut_at_frames(
         end_frame()
 
 
-def _describe(sample: RawSample, where: str) -> SampleInfo:
+def _describe(sample: RawSample, label: str) -> SampleInfo:
     parts = [(extension, m.offset, m.data) for extension, m in sample.members.items()]
-    return describe(sample.key, parts, where)
+    return describe(sample.key, parts, label)
 
 
 def _lone_sample(url: str, kind: str, chunks: Iterator[bytes]) -> RawSample:

@@ -21,9 +21,9 @@ def index(
     options: StorageOptions = None,
 ) -> None:
     """Index shards that others wrote. Only new shards are scanned."""
-    from tokenstream.tools import index as indexing
+    import tokenstream as ts
 
-    report = indexing.index(
+    report = ts.index(
         url,
         out=out,
         workers=workers,

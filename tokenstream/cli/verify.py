@@ -19,9 +19,9 @@ def verify(
     options: StorageOptions = None,
 ) -> None:
     """Read every shard, and list the damaged ones. Exits with 1 if there are any."""
-    from tokenstream.tools import verify as verification
+    import tokenstream as ts
 
-    report = verification.verify(
+    report = ts.verify(
         sources,
         workers=workers,
         cluster=cluster,

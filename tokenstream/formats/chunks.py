@@ -37,8 +37,10 @@ class ChunkReader:
 class Recorder:
     """Passes chunks through, and keeps their bytes until they are taken."""
 
-    def __init__(self, chunks: Iterable[bytes], where: str, *, keep: bool = True) -> None:
-        self._chunks, self._where, self._keep = chunks, where, keep
+    def __init__(self, chunks: Iterable[bytes], label: str, *, keep: bool = True) -> None:
+        self._chunks = chunks
+        self._label = label
+        self._keep = keep
         self._kept: deque[memoryview] = deque()
         self.taken = 0
         self.seen = 0
@@ -47,7 +49,7 @@ class Recorder:
         for chunk in self._chunks:
             self.seen += len(chunk)
             if self._keep:
-                what = f"{self._where}: the block at byte {self.taken:,}"
+                what = f"{self._label}: the block at byte {self.taken:,}"
                 limits.BLOCK.check(self.seen - len(chunk) - self.taken, what)
                 self._kept.append(memoryview(chunk))
             yield chunk

@@ -78,7 +78,7 @@ class Member(NamedTuple):
         return self.offset + len(self.data) + -len(self.data) % RECORD
 
 
-def read_members(chunks: Iterable[bytes], where: str) -> Iterator[Member]:
+def read_members(chunks: Iterable[bytes], label: str) -> Iterator[Member]:
     """The files and links of an uncompressed tar. Raises unless the tar is whole."""
     stream = ChunkReader(chunks)
     largest = limits.MEMBER.value()
@@ -87,7 +87,7 @@ def read_members(chunks: Iterable[bytes], where: str) -> Iterator[Member]:
     tar_start = zeros = 0
 
     def damaged(cause: str) -> DamagedError:
-        return DamagedError(f"{where} {cause}. Restore the shard from a copy, or write it again.")
+        return DamagedError(f"{label} {cause}. Restore the shard from a copy, or write it again.")
 
     # Reading goes on past the end marker: joined tars have several, and a wiped header fakes one.
     while record := stream.read(RECORD):
@@ -111,7 +111,7 @@ def read_members(chunks: Iterable[bytes], where: str) -> Iterator[Member]:
         try:
             size = 0 if kind in _TYPES_WITHOUT_DATA else _number(record[124:136])
             if kind in _EXTENSION_TYPES:
-                limits.HEADER.check(size, f"{where}: the extended header at byte {start:,}")
+                limits.HEADER.check(size, f"{label}: the extended header at byte {start:,}")
                 extended.update(_extension(kind, stream.read(size)))
                 stream.skip(-size % RECORD)
                 continue
@@ -129,7 +129,7 @@ def read_members(chunks: Iterable[bytes], where: str) -> Iterator[Member]:
             raise damaged(f"has a file with the name of a folder, {name!r}, at byte {start:,}")
         if kind in _FILE_TYPES and not sparse and not name.endswith("/"):
             if size > largest:
-                limits.MEMBER.check(size, f"{where}: the member {name!r}")
+                limits.MEMBER.check(size, f"{label}: the member {name!r}")
             offset, data = stream.position, stream.read(size)
             if len(data) < size or not stream.skip(-size % RECORD):
                 raise damaged(f"is cut short inside {name!r}, at byte {stream.position:,}")

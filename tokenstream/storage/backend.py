@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 from tokenstream.errors import StorageError
 from tokenstream.storage import urls
-from tokenstream.storage.retry import Effort
+from tokenstream.storage.retry import Retrier
 
 _PARTIAL = re.compile(r"\..*\.[0-9a-f]{8,}\.partial", re.DOTALL)
 
@@ -43,20 +43,20 @@ class Backend(ABC):
     """One kind of remote storage, shared by the threads of one process.
 
     `get` makes one attempt, since its caller knows where to continue. The other methods retry
-    through `effort`.
+    through `retrier`.
     """
 
     @abstractmethod
-    def get(self, url: str, start: int, end: int | None, effort: Effort) -> Reply: ...
+    def get(self, url: str, start: int, end: int | None, retrier: Retrier) -> Reply: ...
 
     @abstractmethod
-    def stat(self, url: str, effort: Effort) -> FileInfo | None: ...
+    def stat(self, url: str, retrier: Retrier) -> FileInfo | None: ...
 
     @abstractmethod
-    def files(self, url: str, effort: Effort, *, deep: bool) -> list[FileInfo]:
+    def files(self, url: str, retrier: Retrier, *, deep: bool) -> list[FileInfo]:
         """The files in a folder, and with `deep` those in the folders below it."""
 
-    def hides_absence(self, url: str, effort: Effort) -> bool:
+    def hides_absence(self, url: str, retrier: Retrier) -> bool:
         """Whether a refusal to read `url` may only mean that there is no such file."""
         return False
 
@@ -66,11 +66,13 @@ class Backend(ABC):
             "Write to a folder or a bucket. `tokenstream publish` puts a folder on IPFS."
         )
 
-    def put(self, url: str, file: IO[bytes], size: int, effort: Effort, *, exclusive: bool) -> None:
+    def put(
+        self, url: str, file: IO[bytes], size: int, retrier: Retrier, *, exclusive: bool
+    ) -> None:
         """Store all of `file` under `url`, or nothing."""
         self.check_writable(url)
 
-    def remove(self, url: str, effort: Effort) -> None:
+    def remove(self, url: str, retrier: Retrier) -> None:
         self.check_writable(url)
 
 

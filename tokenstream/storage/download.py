@@ -10,7 +10,7 @@ from tokenstream.errors import DamagedError, NotFoundError
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Backend, FileInfo, Reply
-from tokenstream.storage.retry import Backoff, Effort, Fault
+from tokenstream.storage.retry import Backoff, Fault, Retrier
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +27,11 @@ class Download:
     """Notices a replaced object: every reply must agree with the first on its size and version."""
 
     def __init__(
-        self, backend: Backend, url: str, effort: Effort, expected: FileInfo | None = None
+        self, backend: Backend, url: str, retrier: Retrier, expected: FileInfo | None = None
     ) -> None:
-        self._backend, self._url, self._effort = backend, url, effort
+        self._backend = backend
+        self._url = url
+        self._retrier = retrier
         self.size = expected.size if expected else None
         self._version = expected.version if expected else ""
         self._ranged = True
@@ -47,7 +49,9 @@ class Download:
         elif self._ranged:
             # Where replies do not describe the object, it is looked at before and after.
             before = self._stat() if self.size is None else None
-            size = self.size = before.size if before else self.size or 0
+            if before:
+                self.size = before.size
+            size = self.size or 0
             yield first
             del first
             spans = ((at, min(at + _RANGE, size)) for at in range(position, size, _RANGE))
@@ -67,16 +71,16 @@ class Download:
         return data
 
     def _stat(self) -> FileInfo:
-        if info := self._backend.stat(self._url, self._effort):
+        if info := self._backend.stat(self._url, self._retrier):
             return info
         raise NotFoundError(f"{urls.redact(self._url)} was removed while it was being read.")
 
     def _chunks(self, position: int, end: int | None) -> Generator[bytes, None, None]:
-        backoff = Backoff(self._effort)
+        backoff = Backoff(self._retrier)
         while True:
             reached = position
             try:
-                with closing(self._backend.get(self._url, position, end, self._effort)) as reply:
+                with closing(self._backend.get(self._url, position, end, self._retrier)) as reply:
                     self._accept(reply, position, end)
                     for chunk in reply.chunks:
                         wanted = chunk if end is None else chunk[: end - position]
@@ -92,17 +96,18 @@ class Download:
                 if position == end:
                     return
                 if position > reached:
-                    backoff = Backoff(self._effort)
+                    backoff = Backoff(self._retrier)
                 backoff.wait(fault)
 
     def _accept(self, reply: Reply, start: int, end: int | None) -> None:
-        self._effort.known = True
+        self._retrier.known = True
         if reply.version and self._version and reply.version != self._version:
             raise self._replaced()
         if reply.size is not None and self.size not in (None, reply.size):
             raise self._replaced()
         self._version = self._version or reply.version
-        self.size = self.size if reply.size is None else reply.size
+        if reply.size is not None:
+            self.size = reply.size
         self._ranged = reply.ranged
         if start and end and not reply.ranged:
             folder = urls.redact(urls.parent(self._url))

@@ -79,15 +79,17 @@ class DeniedError(StorageError):
     """A refusal that some servers also give for a file that does not exist."""
 
 
-class Effort:
-    """The terms on which one operation is retried.
+class Retrier:
+    """Retries one operation, which `action` names in errors.
 
     `known` says that the server has answered before. One that never has is more likely mistyped
     than down, so it is not waited for long.
     """
 
     def __init__(self, action: str, counters: Counters, *, known: bool = False) -> None:
-        self.action, self.counters, self.known = action, counters, known
+        self.action = action
+        self.counters = counters
+        self.known = known
 
     def run(self, attempt: Callable[[], T]) -> T:
         backoff = Backoff(self)
@@ -101,25 +103,30 @@ class Effort:
                 return result
 
 
+Effort = Retrier  # The name that the backends import.
+
+
 class Backoff:
     """The waits in one unbroken series of failures."""
 
-    def __init__(self, effort: Effort) -> None:
-        self._effort = effort
+    def __init__(self, retrier: Retrier) -> None:
+        self._retrier = retrier
         self._failures = self._wrong = 0
         self._since = 0.0
 
     def wait(self, fault: Fault) -> None:
         """Sleep until the next attempt is due, or raise if there is to be none."""
-        action, now = self._effort.action, time.monotonic()
-        self._since = self._since if self._failures else now
+        action, now = self._retrier.action, time.monotonic()
+        if not self._failures:
+            self._since = now
         self._failures += 1
-        self._wrong += isinstance(fault, WrongBytes)
+        if isinstance(fault, WrongBytes):
+            self._wrong += 1
         if self._wrong >= WRONG_BYTES_TRIES:
             raise DamagedError(f"Cannot {action} after {self._wrong} tries: {fault}.")
         budget, spent = budget_seconds(), now - self._since
         remedy = "To wait longer, raise TOKENSTREAM_RETRY_SECONDS."
-        if isinstance(fault, Unreachable) and not self._effort.known:
+        if isinstance(fault, Unreachable) and not self._retrier.known:
             budget = min(budget, _FIRST_CONTACT_SECONDS)
             remedy = "Check the address, and that the server is running."
         if spent + fault.wait_seconds >= budget:
@@ -133,7 +140,7 @@ class Backoff:
         pause = min(fault.wait_seconds + pause, budget - spent)
         level = logging.WARNING if spent + pause > _QUIET_SECONDS else logging.DEBUG
         log.log(level, "Cannot %s: %s. Trying again in %.1f s.", action, str(fault), pause)
-        self._effort.counters.add("retries")
+        self._retrier.counters.add("retries")
         time.sleep(pause)
 
 

@@ -18,7 +18,7 @@ from tokenstream.storage.pending import LocalFile, SpooledFile
 from tokenstream.storage.retry import (
     WRONG_BYTES_TRIES,
     DeniedError,
-    Effort,
+    Retrier,
     refetch_on_damage,
     timeout_seconds,
 )
@@ -64,11 +64,13 @@ class Storage:
             data = local.read(_path(url))
             self._count(len(data))
             return parse(data)
-        with self._remote("read", url) as (backend, url, effort):
+        with self._remote("read", url) as (backend, url, retrier):
             try:
-                return self._fetch(url, lambda: Download(backend, url, effort).read(0, None), parse)
+                return self._fetch(
+                    url, lambda: Download(backend, url, retrier).read(0, None), parse
+                )
             except DeniedError as error:
-                if not backend.hides_absence(url, effort):
+                if not backend.hides_absence(url, retrier):
                     raise
                 raise NotFoundError(f"{error} A missing file gets the same answer.") from None
 
@@ -113,8 +115,8 @@ class Storage:
             return parse(self._read_local(url, start, end, object_size, local.take_bytes))
 
         def fetch() -> bytes:
-            with self._remote("read", url) as (backend, normal, effort):
-                download = Download(backend, normal, effort)
+            with self._remote("read", url) as (backend, normal, retrier):
+                download = Download(backend, normal, retrier)
                 data = download.read(start, end) if end > start else b""
             _check_size(url, len(data), start, end, size=download.size, expected=object_size)
             return data
@@ -159,8 +161,8 @@ class Storage:
                 self._count(len(chunk))
                 yield chunk
         else:
-            with self._remote("read", url) as (backend, url, effort):
-                yield from Download(backend, url, effort).stream(start)
+            with self._remote("read", url) as (backend, url, retrier):
+                yield from Download(backend, url, retrier).stream(start)
 
     def open(self, url: str, *, offset: int = 0, size: int | None = None) -> BinaryIO:
         """A seekable, buffered, read-only file: the object, or `size` bytes of it from `offset`."""
@@ -172,8 +174,8 @@ class Storage:
         def read_range(start: int, end: int) -> bytes:
             if urls.is_local(url):
                 return self.read_range(url, start, end, object_size=info.size)
-            with self._remote("read", url) as (backend, normal, effort):
-                data = Download(backend, normal, effort, info).read(start, end)
+            with self._remote("read", url) as (backend, normal, retrier):
+                data = Download(backend, normal, retrier, info).read(start, end)
             _check_size(url, len(data), start, end, size=None, expected=None)
             return data
 
@@ -188,11 +190,11 @@ class Storage:
         """None when there is no such file, as for a folder."""
         if urls.is_local(url):
             return local.stat(_path(url))
-        with self._remote("read", url) as (backend, url, effort):
+        with self._remote("read", url) as (backend, url, retrier):
             try:
-                return backend.stat(url, effort)
+                return backend.stat(url, retrier)
             except DeniedError:
-                if backend.hides_absence(url, effort):
+                if backend.hides_absence(url, retrier):
                     return None
                 raise
 
@@ -200,8 +202,8 @@ class Storage:
         """The files at any depth below a folder, sorted by URL. Empty when it is absent."""
         if urls.is_local(url):
             return local.list_files(urls.normalize(url))
-        with self._remote("list", url) as (backend, url, effort):
-            return sorted(backend.files(url, effort, deep=True))
+        with self._remote("list", url) as (backend, url, retrier):
+            return sorted(backend.files(url, retrier, deep=True))
 
     def glob(self, pattern: str) -> Files:
         if urls.is_local(pattern):
@@ -217,8 +219,8 @@ class Storage:
             return [info] if (info := self.stat(pattern)) else []
         wanted = urls.relative(pattern, folder)
         matches = re.compile(glob_translate(wanted)).match
-        with self._remote("list", folder) as (backend, folder, effort):
-            found = backend.files(folder, effort, deep="/" in wanted or "**" in wanted)
+        with self._remote("list", folder) as (backend, folder, retrier):
+            found = backend.files(folder, retrier, deep="/" in wanted or "**" in wanted)
         hidden_too = urls.name(pattern).startswith(".")
         return sorted(
             info
@@ -247,32 +249,32 @@ class Storage:
         if urls.is_local(url):
             local.remove(_path(url))
         else:
-            with self._remote("remove", url) as (backend, url, effort):
-                backend.remove(url, effort)
+            with self._remote("remove", url) as (backend, url, retrier):
+                backend.remove(url, retrier)
 
     def _upload(self, url: str, file: IO[bytes], size: int, *, exclusive: bool = False) -> None:
-        with self._remote("write", url) as (backend, url, effort):
+        with self._remote("write", url) as (backend, url, retrier):
             backend.check_writable(url)
-            backend.put(url, file, size, effort, exclusive=exclusive)
+            backend.put(url, file, size, retrier, exclusive=exclusive)
 
     @contextmanager
-    def _remote(self, verb: str, url: str) -> Iterator[tuple[Backend, str, Effort]]:
+    def _remote(self, verb: str, url: str) -> Iterator[tuple[Backend, str, Retrier]]:
         url = urls.normalize(url)
         shown = urls.redact(url)
         server = "/".join(shown.split("/")[:3])
-        effort = Effort(f"{verb} {shown}", self.counters, known=server in self._known_servers)
+        retrier = Retrier(f"{verb} {shown}", self.counters, known=server in self._known_servers)
         try:
             key = (os.getpid(), urls.protocol(url) + ("::" if "::" in url else ""))
             if key not in self._backends:
                 self._backends[key] = registry.backend_for(url, self._options)
-            yield self._backends[key], url, effort
+            yield self._backends[key], url, retrier
         except (TokenstreamError, ValueError, TypeError) as error:
             if len(error.args) == 1:
                 error.args = (scrub(str(error), self._options),)
             cut_chain(error)
             raise
         finally:
-            if effort.known:
+            if retrier.known:
                 self._known_servers.add(server)
 
     def _read_local(

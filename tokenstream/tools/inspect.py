@@ -17,7 +17,7 @@ from tokenstream.catalog.listing import Shard, unlisted_files
 from tokenstream.catalog.runs import RunReader
 from tokenstream.catalog.source import Location, Source, SourceSpec, source_spec
 from tokenstream.errors import DataError
-from tokenstream.formats.index import builder as index
+from tokenstream.formats.index.builder import shard_metadata, table_ranges
 from tokenstream.formats.index.table import RunTable
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.runtime.threads import prefetch_map
@@ -79,13 +79,13 @@ def inspect(
     notes: list[str] = []
     field = _token_field(spec, catalog, notes)
 
-    def tally_shard(shard: Shard) -> _Tally:
-        return _Tally.of(shard, reader.index_file(shard), spec, field)
+    def summarise(shard: Shard) -> _Summary:
+        return _Summary.of(shard, reader.index_file(shard), spec, field)
 
-    total = _Tally()
+    total = _Summary()
     with progress_bar("Counting", len(catalog.shards), show=progress) as advance:
-        for tally in prefetch_map(tally_shard, catalog.shards, threads=4):
-            total.add(tally)
+        for summary in prefetch_map(summarise, catalog.shards, threads=4):
+            total.add(summary)
             advance(1)
     summaries = field_summaries(catalog)
     stored = {name: catalog.info_values(name) for name in ("tokenizer", "eos_id", "bos_id")}
@@ -119,7 +119,9 @@ def inspect(
     )
 
 
-class _Tally:
+class _Summary:
+    """What some shards hold, counting only the samples that the source keeps."""
+
     def __init__(self) -> None:
         self.samples, self.seconds = 0, 0.0
         self.members: Counter[str] = Counter()
@@ -132,27 +134,31 @@ class _Tally:
         self.runs: list[Run] = []  # those with a sample that the source keeps
 
     @classmethod
-    def of(cls, shard: Shard, index_file: bytes, spec: SourceSpec, field: str | None) -> "_Tally":
-        tally, where = cls(), urls.redact(shard.url)
-        for number, (start, end) in enumerate(index.table_ranges(shard.entry)):
-            table = RunTable(index_file[start:end], f"The index of {where}")
-            if kept := _kept(table, spec, where):
-                tally._count(table, kept, field)
-                tally.runs.append(Run(shard, number))
+    def of(cls, shard: Shard, index_file: bytes, spec: SourceSpec, field: str | None) -> "_Summary":
+        summary, label = cls(), urls.redact(shard.url)
+        for number, (start, end) in enumerate(table_ranges(shard.entry)):
+            table = RunTable(index_file[start:end], f"The index of {label}")
+            if kept := _kept(table, spec, label):
+                summary.count(table, kept, field)
+                summary.runs.append(Run(shard, number))
         with suppress(ValueError, TypeError, KeyError, RecursionError):  # Anyone may have made it.
-            stated = json.loads(index.shard_metadata(index_file, shard.entry))
-            tally.info = {name: stated[name] for name in ("codecs", "sample_rate")}
-        return tally
+            stated = json.loads(shard_metadata(index_file, shard.entry))
+            summary.info = {name: stated[name] for name in ("codecs", "sample_rate")}
+        return summary
 
-    def add(self, other: "_Tally") -> None:
+    def add(self, other: "_Summary") -> None:
         self.samples += other.samples
         self.seconds += other.seconds
-        for name in ("members", "arrays", "values", "languages", "lengths", "metadata"):
-            getattr(self, name).update(getattr(other, name))
+        self.members.update(other.members)
+        self.arrays.update(other.arrays)
+        self.values.update(other.values)
+        self.languages.update(other.languages)
+        self.lengths.update(other.lengths)
+        self.metadata.update(other.metadata)
         self.info = self.info or other.info
         self.runs += other.runs
 
-    def _count(self, table: RunTable, kept: list[int], field: str | None) -> None:
+    def count(self, table: RunTable, kept: list[int], field: str | None) -> None:
         self.samples += len(kept)
         extensions = table.member_extension[np.isin(table.member_sample, kept)]
         for number, count in enumerate(np.bincount(extensions).tolist()):
@@ -162,8 +168,11 @@ class _Tally:
             shapes = arrays.shape[np.isin(arrays.sample, kept)]
             self.arrays[name] += len(shapes)
             self.values[name] += int(shapes.prod(axis=1).sum())
-            self.lengths.update(shapes[:, -1].tolist() if name == field else ())
-        for meta in filter(None, map(table.meta.__getitem__, kept)):
+            if name == field:
+                self.lengths.update(shapes[:, -1].tolist())
+        for sample in kept:
+            if not (meta := table.meta[sample]):
+                continue
             self.metadata.update(meta)
             if language := meta.get("language", meta.get("lang")):
                 self.languages[str(language)] += 1
@@ -172,11 +181,11 @@ class _Tally:
                 self.seconds += seconds
 
 
-def _kept(table: RunTable, spec: SourceSpec, where: str) -> list[int]:
+def _kept(table: RunTable, spec: SourceSpec, label: str) -> list[int]:
     if not spec.filter:
         return list(range(table.sample_count))
     pairs = enumerate(zip(table.keys, table.meta, strict=True))
-    return [number for number, (key, meta) in pairs if spec.filter.keeps(key, meta, where)]
+    return [number for number, (key, meta) in pairs if spec.filter.keeps(key, meta, label)]
 
 
 def _token_field(spec: SourceSpec, catalog: Catalog, notes: list[str]) -> str | None:
@@ -185,7 +194,8 @@ def _token_field(spec: SourceSpec, catalog: Catalog, notes: list[str]) -> str | 
     try:
         return find_token_field(spec.name, catalog, [spec.mask_field])
     except DataError as error:
-        notes += [str(error)] if field_summaries(catalog) else []
+        if field_summaries(catalog):
+            notes.append(str(error))
         return None
 
 
@@ -253,7 +263,7 @@ def _examples(
         table = fetched.table
         arrays = table.arrays(field or "")
         token_member = dict(zip(arrays.sample.tolist(), arrays.member.tolist(), strict=True))
-        for sample in _kept(table, spec, fetched.where):
+        for sample in _kept(table, spec, fetched.label):
             example: dict[str, Any] = {
                 "key": table.keys[sample],
                 "members": {extension: size for extension, _, size in table.sample_members(sample)},

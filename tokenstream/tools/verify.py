@@ -142,23 +142,23 @@ def _verify(storage: Storage, item: Shard | FileInfo) -> _Verdict:
 
 
 def _indexed(storage: Storage, shard: Shard) -> ShardEntry:
-    entry, where = shard.entry, urls.redact(shard.url)
+    entry, label = shard.entry, urls.redact(shard.url)
     if (file := storage.stat(shard.url)) is None:
-        raise NotFoundError(f"The shard {where} is missing. Restore it from a copy.")
+        raise NotFoundError(f"The shard {label} is missing. Restore it from a copy.")
     if file.size != entry["size"]:
         raise DamagedError(
-            f"The shard {where} has {file.size:,} bytes, and its index says {entry['size']:,}: it "
+            f"The shard {label} has {file.size:,} bytes, and its index says {entry['size']:,}: it "
             "was cut short or replaced. Restore it from a copy."
         )
     if not entry["runs"]["size"]:  # With no samples, it has no checksum.
         scan(storage, file)
     with closing(storage.stream(shard.url)) as stored:
         if shard.is_sequential:
-            kind, chunks = compression.sniff(stored, where)
-            covered = compression.decompress_stream(chunks, kind, where)
+            kind, chunks = compression.sniff(stored, label)
+            covered = compression.decompress_stream(chunks, kind, label)
         else:
             covered = stored
-        deque(checked_runs(covered, entry, where), maxlen=0)
+        deque(checked_runs(covered, entry, label), maxlen=0)
     RunReader(storage).index_file(shard)
     return entry
 

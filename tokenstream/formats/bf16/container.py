@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from tokenstream.errors import DamagedError, DataError, check_version
-from tokenstream.formats.bf16 import methods as codec
+from tokenstream.formats.bf16 import methods
 from tokenstream.formats.bf16.profile import Profile
 from tokenstream.runtime.threads import prefetch_map
 
@@ -99,9 +99,9 @@ def encode_chunk(data: Buffer, offset: int, profile: Profile | None) -> list[Buf
     """The parts of the chunk for `data`, which starts at `offset` in the original."""
     values = np.frombuffer(data, "<u2", len(data) // 2)
     if profile:
-        method, streams = _PRETRAINED, codec.encode_pretrained(values, profile)
+        method, streams = _PRETRAINED, methods.encode_pretrained(values, profile)
     else:
-        method, streams = _FAST, codec.encode_fast(values)
+        method, streams = _FAST, methods.encode_fast(values)
     if sum(map(len, streams)) >= values.nbytes:
         method, streams = _STORED, [data[: values.nbytes]]
     return [
@@ -112,71 +112,71 @@ def encode_chunk(data: Buffer, offset: int, profile: Profile | None) -> list[Buf
     ]
 
 
-def read_header(read: Read, profile: Profile | None, where: str) -> Header:
+def read_header(read: Read, profile: Profile | None, label: str) -> Header:
     """Read and check the header, and that `profile` is the one that it asks for, if any."""
     data = bytes(read(_HEADER.size))
     if not MAGIC.startswith(data[: len(MAGIC)]):
         raise DamagedError(
-            f"{where} is not a bf16 container, or its start is damaged. "
+            f"{label} is not a bf16 container, or its start is damaged. "
             "Give a file that `tokenstream bf16 compress` wrote."
         )
     if len(data) < _HEADER.size:
-        raise _damaged(where, "it is cut short in its header")
+        raise _damaged(label, "it is cut short in its header")
     _, version, mode, chunk_size, size = _HEADER.unpack(data)
-    check_version(f"The bf16 container {where}", version, VERSION)
+    check_version(f"The bf16 container {label}", version, VERSION)
     digest = bytes(read(_DIGEST_SIZE)) if mode == _PRETRAINED else b""
     if read(4) != _header_checksum(data + digest):
-        raise _damaged(where, "its header fails its checksum")
+        raise _damaged(label, "its header fails its checksum")
     if mode not in (_FAST, _PRETRAINED) or not 0 < chunk_size <= _MAX_CHUNK_SIZE or chunk_size % 2:
-        raise _damaged(where, f"its header gives mode {mode} and a chunk size of {chunk_size}")
+        raise _damaged(label, f"its header gives mode {mode} and a chunk size of {chunk_size}")
     if digest and (profile is None or profile.digest != digest.hex()):
         given = f"the profile given is {profile.digest}" if profile else "no profile was given"
         raise DataError(
-            f"{where} was compressed with the bf16 profile {digest.hex()}, but {given}. "
+            f"{label} was compressed with the bf16 profile {digest.hex()}, but {given}. "
             'It needs the profile file that has this "digest" (--pretrained).'
         )
     return Header(size, digest.hex() or None, chunk_size)
 
 
-def read_chunks(read: Read, header: Header, where: str) -> Iterator[Chunk]:
+def read_chunks(read: Read, header: Header, label: str) -> Iterator[Chunk]:
     """The chunks after the header, which must end where the container does."""
     methods = (_STORED, _PRETRAINED if header.digest else _FAST)
 
     def take(size: int) -> memoryview:
         data = read(size)
         if len(data) < size:
-            raise _damaged(where, f"it is cut short in the chunk for offset {offset:,}")
+            raise _damaged(label, f"it is cut short in the chunk for offset {offset:,}")
         return memoryview(data)
 
     for offset in range(0, header.size, header.chunk_size):
         size = min(header.chunk_size, header.size - offset)
         method, checksum = _CHUNK.unpack(take(_CHUNK.size))
         if method not in methods:
-            raise _damaged(where, f"the chunk for offset {offset:,} has the method {method}")
+            raise _damaged(label, f"the chunk for offset {offset:,} has the method {method}")
         sizes = _STREAM_SIZES[method].unpack(take(_STREAM_SIZES[method].size))
         if sum(sizes) > size:
-            raise _damaged(where, f"the chunk for offset {offset:,} is larger than its contents")
+            raise _damaged(label, f"the chunk for offset {offset:,} is larger than its contents")
         streams = [take(stream_size) for stream_size in sizes]
         yield Chunk(offset, size, method, checksum, streams, bytes(take(size % 2)))
     if read(1):
-        raise _damaged(where, "it goes on after its last chunk")
+        raise _damaged(label, "it goes on after its last chunk")
 
 
-def decode_chunk(chunk: Chunk, out: memoryview, profile: Profile | None, where: str) -> None:
+def decode_chunk(chunk: Chunk, out: memoryview, profile: Profile | None, label: str) -> None:
     """Fill `out`, of `chunk.size` bytes, with the original bytes, and verify them."""
     values = np.frombuffer(out, "<u2", chunk.size // 2)
     try:
         if chunk.method == _FAST:
-            codec.decode_fast(chunk.streams, values)
+            methods.decode_fast(chunk.streams, values)
         elif chunk.method == _PRETRAINED and profile:
-            codec.decode_pretrained(chunk.streams, values, profile)
+            methods.decode_pretrained(chunk.streams, values, profile)
         else:
             out[: values.nbytes] = chunk.streams[0]
     except ValueError as error:
-        raise _damaged(where, f"the chunk for offset {chunk.offset:,} does not decode") from error
+        raise _damaged(label, f"the chunk for offset {chunk.offset:,} does not decode") from error
     out[values.nbytes :] = chunk.odd_byte
     if xxhash.xxh3_64_intdigest(out, seed=chunk.offset) != chunk.checksum:
-        raise _damaged(where, f"the chunk for offset {chunk.offset:,} fails its checksum")
+        raise _damaged(label, f"the chunk for offset {chunk.offset:,} fails its checksum")
 
 
 def _map(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
@@ -194,5 +194,5 @@ def _header_checksum(data: bytes) -> bytes:
     return xxhash.xxh32_intdigest(data).to_bytes(4, "little")
 
 
-def _damaged(where: str, cause: str) -> DamagedError:
-    return DamagedError(f"The bf16 container {where} is damaged: {cause}. Restore it from a copy.")
+def _damaged(label: str, cause: str) -> DamagedError:
+    return DamagedError(f"The bf16 container {label} is damaged: {cause}. Restore it from a copy.")

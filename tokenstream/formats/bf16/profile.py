@@ -63,18 +63,18 @@ class Profile:
         )
 
     @classmethod
-    def from_json(cls, data: bytes, where: str) -> "Profile":
-        """Parse and check a profile. `where` names its file in errors."""
+    def from_json(cls, data: bytes, label: str) -> "Profile":
+        """Parse and check a profile. `label` names its file in errors."""
         try:
             fields = json.loads(data)
         except (ValueError, RecursionError):
             fields = None
         if not isinstance(fields, dict) or fields.get("format") != FORMAT:
             raise DataError(
-                f"{where} is not a bf16 profile, or is damaged. "
+                f"{label} is not a bf16 profile, or is damaged. "
                 "Give the JSON file that `tokenstream bf16 train` wrote."
             )
-        check_version(f"The bf16 profile {where}", fields.get("version"), VERSION)
+        check_version(f"The bf16 profile {label}", fields.get("version"), VERSION)
         common, ranks, escapes = map(fields.get, ("common", "rank_cdf", "escape_cdf"))
         if (
             _is_integers(common, ESCAPE)
@@ -86,7 +86,7 @@ class Profile:
             if profile.digest == fields.get("digest"):
                 return profile
         raise DamagedError(
-            f"The bf16 profile {where} is damaged: its tables are malformed or do not match its "
+            f"The bf16 profile {label} is damaged: its tables are malformed or do not match its "
             "digest. Restore it from a copy, or train it again on the same corpus."
         )
 

@@ -15,14 +15,14 @@ def header_end(start: bytes, file_size: int) -> int | None:
     return PREFIX_SIZE + size if fits and start[PREFIX_SIZE : PREFIX_SIZE + 1] == b"{" else None
 
 
-def bf16_spans(header: bytes, file_size: int, where: str) -> dict[str, tuple[int, int]]:
+def bf16_spans(header: bytes, file_size: int, label: str) -> dict[str, tuple[int, int]]:
     """Each bf16 tensor's start and end in the file. `header` is the file up to `header_end`."""
     try:
         tensors = json.loads(header[PREFIX_SIZE:])
     except (ValueError, RecursionError):
         tensors = None
     if not isinstance(tensors, dict):
-        raise damaged(where, "its header is not a JSON object")
+        raise damaged(label, "its header is not a JSON object")
     spans = {}
     for name, tensor in tensors.items():
         if name == "__metadata__":
@@ -30,15 +30,15 @@ def bf16_spans(header: bytes, file_size: int, where: str) -> dict[str, tuple[int
         match tensor:
             case {"dtype": str(dtype), "data_offsets": [int(start), int(end)]} if 0 <= start <= end:
                 if len(header) + end > file_size:
-                    raise damaged(where, f"it is cut short in the tensor {name!r}")
+                    raise damaged(label, f"it is cut short in the tensor {name!r}")
                 if dtype == "BF16":
                     spans[name] = (len(header) + start, len(header) + end)
             case _:
-                raise damaged(where, f"the tensor {name!r} has no valid dtype and offsets")
+                raise damaged(label, f"the tensor {name!r} has no valid dtype and offsets")
     return spans
 
 
-def damaged(where: str, cause: str) -> DamagedError:
+def damaged(label: str, cause: str) -> DamagedError:
     return DamagedError(
-        f"The safetensors file {where} is damaged: {cause}. Fetch it again, or leave it out."
+        f"The safetensors file {label} is damaged: {cause}. Fetch it again, or leave it out."
     )

@@ -27,13 +27,13 @@ def table_ranges(shard: ShardEntry) -> list[tuple[int, int]]:
     return list(pairwise(accumulate(shard["runs"]["table_size"], initial=_HEADER_SIZE)))
 
 
-def check_index(data: bytes, shard: ShardEntry, where: str) -> None:
+def check_index(data: bytes, shard: ShardEntry, label: str) -> None:
     if data.startswith(_MAGIC):
         version = int.from_bytes(data[len(_MAGIC) : _HEADER_SIZE], "little")
-        check_version(f"The index {where}", version, VERSION)
+        check_version(f"The index {label}", version, VERSION)
     if checksum(data) != shard["index"]:
         raise DamagedError(
-            f"The index {where} of the shard {shard['name']} fails its checksum. "
+            f"The index {label} of the shard {shard['name']} fails its checksum. "
             "Restore it from a copy, or remove it and run `tokenstream index` on the folder."
         )
 

@@ -62,8 +62,8 @@ class Manifest(NamedTuple):
         ).encode()
 
 
-def decode_manifest(data: bytes, where: str) -> Manifest:
-    what = f"The manifest {where}"
+def decode_manifest(data: bytes, label: str) -> Manifest:
+    what = f"The manifest {label}"
     limits.INDEX.check(len(data), what)
     remedy = "Restore it from a copy, or remove it and run `tokenstream index` on the folder."
     try:

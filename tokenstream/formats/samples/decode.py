@@ -48,13 +48,13 @@ def array_meta(arrays: Mapping[str, npy.StoredArray], what: str) -> dict[str, An
 
 
 def decode_sample(
-    key: str, members: Mapping[str, Data], where: str, profile: Profile | None
+    key: str, members: Mapping[str, Data], label: str, profile: Profile | None
 ) -> dict[str, Any]:
     """npz, npy, json and txt members decoded, the rest as bytes, and their metadata as "meta"."""
     sample: dict[str, Any] = {"__key__": key}
     meta: dict[str, Any] = {}
     for extension, data in members.items():
-        what, kind = f"{where}: {key + '.' + extension!r}", member_type(extension, data)
+        what, kind = f"{label}: {key + '.' + extension!r}", member_type(extension, data)
         value: Any
         if kind == "npz":
             arrays = npy.read_npz(data, what)

@@ -12,7 +12,15 @@ from tokenstream.errors import DamagedError
 from tokenstream.formats import audio, npy
 from tokenstream.formats.bf16 import arrays as bf16_arrays
 from tokenstream.formats.bf16.container import Profile
-from tokenstream.formats.samples import decode as members
+from tokenstream.formats.samples.decode import (
+    META_ARRAYS,
+    Data,
+    array_meta,
+    load_array,
+    load_json,
+    load_text,
+    member_type,
+)
 
 _LONGEST_META_TEXT = 1024
 SAMPLE_PAYLOAD = 32  # what a sample costs in memory beyond its values
@@ -51,17 +59,17 @@ class SampleInfo(NamedTuple):
     payload: int  # about how many bytes it takes once read
 
 
-def describe(key: str, parts: Iterable[tuple[str, int, bytes]], where: str) -> SampleInfo:
+def describe(key: str, parts: Iterable[tuple[str, int, bytes]], label: str) -> SampleInfo:
     """Describe a sample from its members' (extension, offset, data), checking those it decodes."""
     infos, payload = [], SAMPLE_PAYLOAD
     meta: dict[str, Any] = {}
     clip = text = None
     for extension, offset, data in parts:
-        what, kind = f"{where}: {key + '.' + extension!r}", members.member_type(extension, data)
+        what, kind = f"{label}: {key + '.' + extension!r}", member_type(extension, data)
         arrays: list[ArrayInfo | None] = []
         checksum = 0
         if kind == "json":
-            value = members.load_json(data, what)
+            value = load_json(data, what)
             meta.update(value if isinstance(value, dict) else {})
             arrays += [
                 ArrayInfo(ArrayKind(field, array.dtype.str, array.ndim, "json"), 0, array.shape)
@@ -69,7 +77,7 @@ def describe(key: str, parts: Iterable[tuple[str, int, bytes]], where: str) -> S
             ]
         elif kind in ("npz", "npy"):
             stored = _stored_arrays(extension, data, what)
-            meta.update(members.array_meta(stored, what))
+            meta.update(array_meta(stored, what))
             arrays += [_array_info(field, array, what) for field, array in stored.items()]
         elif kind == "txt":
             text = data, what
@@ -82,7 +90,7 @@ def describe(key: str, parts: Iterable[tuple[str, int, bytes]], where: str) -> S
     scalars = scalar_meta(meta, every_text=clip is not None)
     if clip is not None:
         if text is not None:
-            scalars.setdefault("text", members.load_text(*text))
+            scalars.setdefault("text", load_text(*text))
         if (duration := audio.header_duration(clip)) is not None:
             scalars["duration"] = duration  # A stated one may be rounded, or in other units.
     return SampleInfo(key, tuple(infos), scalars or None, payload)
@@ -104,24 +112,24 @@ def scalar_meta(meta: dict[str, Any], *, every_text: bool = False) -> dict[str, 
 
 
 def load_field(
-    field: str, extension: str, data: members.Data, what: str, profile: Profile | None
+    field: str, extension: str, data: Data, what: str, profile: Profile | None
 ) -> NDArray[Any]:
     """The array that `describe` called `field`, from a member that has to be decoded."""
-    if members.member_type(extension, data) == "json":
-        return dict(_json_arrays(extension, members.load_json(data, what)))[field]
-    return members.load_array(_stored_arrays(extension, data, what)[field], what, profile)
+    if member_type(extension, data) == "json":
+        return dict(_json_arrays(extension, load_json(data, what)))[field]
+    return load_array(_stored_arrays(extension, data, what)[field], what, profile)
 
 
 def load_fields(
-    extension: str, data: members.Data, what: str, profile: Profile | None
+    extension: str, data: Data, what: str, profile: Profile | None
 ) -> dict[str, NDArray[Any]]:
     """Every array that `describe` finds in a member."""
-    kind = members.member_type(extension, data)
+    kind = member_type(extension, data)
     if kind == "json":
-        return dict(_json_arrays(extension, members.load_json(data, what)))
+        return dict(_json_arrays(extension, load_json(data, what)))
     stored = _stored_arrays(extension, data, what) if kind in ("npz", "npy") else {}
     return {
-        field: members.load_array(array, what, profile)
+        field: load_array(array, what, profile)
         for field, array in stored.items()
         if _array_info(field, array, what)
     }
@@ -132,11 +140,11 @@ def _field_name(extension: str, name: str | None = None) -> str:
     stem = extension.lower().rpartition(".")[0]
     if name is None:
         return stem or extension.lower()
-    return f"{stem}.{name}" if stem and name not in members.META_ARRAYS else name
+    return f"{stem}.{name}" if stem and name not in META_ARRAYS else name
 
 
-def _stored_arrays(extension: str, data: members.Data, what: str) -> dict[str, npy.StoredArray]:
-    if members.member_type(extension, data) == "npy":
+def _stored_arrays(extension: str, data: Data, what: str) -> dict[str, npy.StoredArray]:
+    if member_type(extension, data) == "npy":
         return {_field_name(extension): npy.read_npy(data, what)}
     return {_field_name(extension, name): a for name, a in npy.read_npz(data, what).items()}
 
@@ -150,7 +158,7 @@ def _array_info(field: str, array: npy.StoredArray, what: str) -> ArrayInfo | No
             ArrayInfo(ArrayKind(field, "bf16", len(shape), "binary"), 0, shape) if shape else None
         )
     is_bf16 = array.dtype == bf16_arrays.PLAIN
-    if field in members.META_ARRAYS or not array.shape:
+    if field in META_ARRAYS or not array.shape:
         return None
     if not is_bf16 and array.dtype.kind not in "biufc":
         return None

@@ -15,8 +15,13 @@ from tokenstream.errors import DataError
 from tokenstream.formats import limits, npy, tar
 from tokenstream.formats.bf16 import arrays as bf16_arrays
 from tokenstream.formats.bf16.container import Profile
-from tokenstream.formats.samples import decode as members
-from tokenstream.formats.samples import keys as grouping
+from tokenstream.formats.samples.decode import (
+    META_ARRAYS,
+    array_meta,
+    decode_sample,
+    load_json,
+    member_type,
+)
 from tokenstream.formats.samples.describe import (
     SAMPLE_PAYLOAD,
     ArrayInfo,
@@ -27,6 +32,7 @@ from tokenstream.formats.samples.describe import (
     describe,
     scalar_meta,
 )
+from tokenstream.formats.samples.keys import is_passed_over
 
 TOKENS = "tokens"
 LOSS_MASK = "loss_mask"
@@ -149,7 +155,7 @@ def check_key(key: object) -> None:
     name = folders.pop()
     if not name or "." in name:
         cause = "its last part is empty or has a dot, and readers end a key at that dot"
-    elif grouping.is_passed_over(key + ".x"):
+    elif is_passed_over(key + ".x"):
         cause = "readers pass over folders named like __x__"
     elif "" in folders or ".." in folders or re.search(r"[\0-\x1f\ud800-\udc7f]", key):
         cause = "it is not a plain relative path"
@@ -218,7 +224,7 @@ def _mask(loss_mask: Any, tokens: NDArray[Any], key: str) -> NDArray[Any]:
 
 
 def _extra(name: str, value: Any, tokens: NDArray[Any], key: str) -> NDArray[Any]:
-    if name in (TOKENS, LOSS_MASK, *members.META_ARRAYS):
+    if name in (TOKENS, LOSS_MASK, *META_ARRAYS):
         raise ValueError(f"Sample {key!r}: the name {name!r} is taken. Rename that extra.")
     array = to_numpy(value)
     if array.shape[:1] != tokens.shape[-1:]:
@@ -275,11 +281,11 @@ def _storable(key: str, value: Any, bf16: Bf16Mode) -> NDArray[Any]:
 def _keep_meta(key: str, meta: dict[str, Any], encoded: dict[str, bytes]) -> None:
     """Store `meta`, unless the other members hold it, as in a sample that was read back."""
     carriers = {e: data for e, data in encoded.items() if e.endswith("json")}
-    held = members.decode_sample(key, carriers, "The member", None)["meta"]
+    held = decode_sample(key, carriers, "The member", None)["meta"]
     for extension, data in encoded.items():
-        if members.member_type(extension, data) == "npz":
-            held.update(members.array_meta(npy.read_npz(data, key), key))
+        if member_type(extension, data) == "npz":
+            held.update(array_meta(npy.read_npz(data, key), key))
     if any(name not in held or held[name] != value for name, value in meta.items()):
         if "meta.json" in encoded:
-            meta = {**members.load_json(encoded.pop("meta.json"), key), **meta}
+            meta = {**load_json(encoded.pop("meta.json"), key), **meta}
         encoded["meta.json"] = dump_json(meta, key)

@@ -31,9 +31,9 @@ class FileKeys:
         self._taken: set[str] = set()
 
     def key_for(self, file_name: str) -> str:
-        key = stem = (file_name.rpartition(".")[0] or file_name).replace(".", "_")
+        key = (file_name.rpartition(".")[0] or file_name).replace(".", "_")
         while key in self._taken:
-            stem = key = f"{stem}-{len(self._taken)}"
+            key = f"{key}-{len(self._taken)}"
         self._taken.add(key)
         return key
 
@@ -44,8 +44,10 @@ class Grouper:
     With `whole_names`, as NeMo needs, the key ends at the last dot instead.
     """
 
-    def __init__(self, where: str, *, whole_names: bool = False, check_order: bool = True) -> None:
-        self._where, self._whole_names, self._check_order = where, whole_names, check_order
+    def __init__(self, label: str, *, whole_names: bool = False, check_order: bool = True) -> None:
+        self._label = label
+        self._whole_names = whole_names
+        self._check_order = check_order
         self._fields_seen: dict[str, int] = {}
         self.shard_metadata: bytes | None = None
 
@@ -55,13 +57,14 @@ class Grouper:
         size, largest = 0, limits.BLOCK.value()
         for member in self._data(members):
             name = member.name
-            dot = (name.rfind if self._whole_names else name.find)(".", name.rfind("/") + 1)
+            last_part = name.rfind("/") + 1
+            dot = name.rfind(".", last_part) if self._whole_names else name.find(".", last_part)
             if dot < 0 or member.kind == "link":
                 left_out.append(name)
                 continue
             if member.kind == "sparse":
                 raise DataError(
-                    f"{self._where}: {name!r} is stored as a sparse file, which is not supported. "
+                    f"{self._label}: {name!r} is stored as a sparse file, which is not supported. "
                     "Make the tar again without --sparse."
                 )
             key, extension = name[:dot], name[dot + 1 :]
@@ -71,18 +74,20 @@ class Grouper:
                 sample, size = RawSample(key, {}), 0
             elif extension.lower() in map(str.lower, sample.members):
                 raise DataError(
-                    f"{self._where}: the sample {key!r} has two {extension!r} members. "
+                    f"{self._label}: the sample {key!r} has two {extension!r} members. "
                     "Give each sample a key of its own."
                 )
             if (size := size + len(member.data)) > largest:
-                limits.BLOCK.check(size, f"{self._where}: the sample {key!r}")
+                limits.BLOCK.check(size, f"{self._label}: the sample {key!r}")
             sample.members[extension] = member
         if sample is not None:
             yield self._checked(sample)
         if left_out:
             _log.warning(
                 "%s: %d links or members with no extension are in no sample (first: %r)",
-                *(self._where, len(left_out), left_out[0]),
+                self._label,
+                len(left_out),
+                left_out[0],
             )
 
     def _data(self, members: Iterable[Member]) -> Iterator[Member]:
@@ -110,7 +115,7 @@ class Grouper:
             fields = hash(frozenset(sample.members))
             if self._fields_seen.setdefault(sample.key, fields) != fields:
                 raise DataError(
-                    f"{self._where}: the members of the sample {sample.key!r} are not next to each "
+                    f"{self._label}: the members of the sample {sample.key!r} are not next to each "
                     "other, so it would be read as two. Make the tar again with --sort=name."
                 )
         return sample
