@@ -5,7 +5,6 @@ import glob as globbing
 import os
 import stat as modes
 from collections.abc import Callable, Generator, Iterator
-from io import BufferedReader
 from typing import TypeVar
 
 from tokenstream.errors import DamagedError, NotFoundError, StorageError
@@ -26,31 +25,39 @@ def read(path: str) -> bytes:
 
 
 def read_range(
-    path: str, start: int, end: int, take: Callable[[BufferedReader, int], Data]
+    path: str, start: int, end: int, take: Callable[[int, int, int], Data]
 ) -> tuple[Data, int]:
     """The bytes that exist from `start` to `end`, and the size of the file.
 
     `take` is `take_bytes` or `take_view`.
     """
     try:
-        with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            wanted = max(0, min(end, size) - start)
-            if wanted:
-                file.seek(start)
-            return take(file, wanted), size
+        descriptor = os.open(path, os.O_RDONLY)  # A file object would double a short read's time.
+        try:
+            status = os.fstat(descriptor)
+            if modes.S_ISDIR(status.st_mode):
+                raise IsADirectoryError
+            wanted = max(0, min(end, status.st_size) - start)
+            return take(descriptor, start, wanted), status.st_size
+        finally:
+            os.close(descriptor)
     except OSError as error:
         raise failure("read", path, error) from None
 
 
-def take_bytes(file: BufferedReader, size: int) -> bytes:
-    return file.read(size)
+def take_bytes(descriptor: int, start: int, size: int) -> bytes:
+    data = b""
+    while len(data) < size and (more := os.pread(descriptor, size - len(data), start + len(data))):
+        data += more
+    return data
 
 
-def take_view(file: BufferedReader, size: int) -> memoryview:
+def take_view(descriptor: int, start: int, size: int) -> memoryview:
     """Outside the heap, which spares a read of several MB most of its page faults."""
-    view = memory.zeros((size,), "u1").data
-    return view[: file.readinto(view)]
+    view, filled = memory.zeros((size,), "u1").data, 0
+    while filled < size and (count := os.preadv(descriptor, [view[filled:]], start + filled)):
+        filled += count
+    return view[:filled]
 
 
 def stream(path: str, start: int) -> Generator[bytes, None, None]:

@@ -283,7 +283,7 @@ class Storage:
         start: int,
         end: int,
         object_size: int | None,
-        take: Callable[[io.BufferedReader, int], local.Data],
+        take: Callable[[int, int, int], local.Data],
     ) -> local.Data:
         data, size = local.read_range(_path(url), start, end, take)
         _check_size(url, len(data), start, end, size=size, expected=object_size)
