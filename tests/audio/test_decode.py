@@ -6,7 +6,8 @@ import soundfile
 
 import tokenstream as ts
 from tests.support.audio_sets import RATE, encode, samples_of
-from tokenstream.formats import audio
+from tokenstream.audio.decode import decode, shortfall
+from tokenstream.formats.audio import header_duration, true_extension
 
 
 def tone(rate, seconds=1.0):
@@ -29,13 +30,13 @@ def tone(rate, seconds=1.0):
 )
 def test_each_codec_is_recognised_decoded_resampled_and_mixed_down(extension, kind, subtype, rate):
     data = encode(np.stack([tone(rate), 0 * tone(rate)], axis=1), kind, rate, subtype=subtype)
-    assert audio.true_extension(io.BytesIO(data)) == extension
-    assert audio.header_duration(data) == pytest.approx(1, abs=0.05)
-    samples = audio.decode(data, 16_000, 0, 1.0)
+    assert true_extension(io.BytesIO(data)) == extension
+    assert header_duration(data) == pytest.approx(1, abs=0.05)
+    samples = decode(data, 16_000, 0, 1.0)
     assert samples.dtype == np.float32
     assert samples.shape == (16_000,)
     assert np.abs(samples - tone(16_000) / 2)[500:-500].max() < 0.05
-    part = audio.decode(data, 16_000, 0.5, 0.25)
+    part = decode(data, 16_000, 0.5, 0.25)
     assert np.abs(part - tone(16_000)[8000:12_000] / 2)[500:-500].max() < 0.05
 
 
@@ -57,15 +58,15 @@ def test_offset_and_duration_choose_the_samples(kind, offset, duration, start, e
     whole = samples_of("x", 2.0)
     data = encode(whole, kind)
     expected = whole[round(start * RATE) : round(end * RATE)] / 32768
-    assert np.array_equal(audio.decode(data, RATE, offset, duration), expected)
-    assert audio.shortfall(2.0, offset, duration) is None
+    assert np.array_equal(decode(data, RATE, offset, duration), expected)
+    assert shortfall(2.0, offset, duration) is None
 
 
 @pytest.mark.parametrize(("offset", "duration"), [(0, 3.0), (1.5, 1.2), (2.0, 0.1), (9, 1)])
 def test_a_clip_that_its_file_cannot_hold_is_an_error(offset, duration):
     with pytest.raises(ts.DataError, match=f"not {duration:g} s"):
-        audio.decode(encode(samples_of("x", 2.0)), RATE, offset, duration)
-    assert audio.shortfall(2.0, offset, duration)
+        decode(encode(samples_of("x", 2.0)), RATE, offset, duration)
+    assert shortfall(2.0, offset, duration)
 
 
 @pytest.mark.parametrize("kind", ["WAV", "FLAC", "MP3", "OGG"])
@@ -73,23 +74,23 @@ def test_a_clip_that_its_file_cannot_hold_is_an_error(offset, duration):
 def test_a_file_that_is_cut_short_is_an_error(kind, kept):
     data = encode(samples_of("x", 3.0), kind)
     with pytest.raises(ts.DataError):
-        audio.decode(data[: int(len(data) * kept)], RATE, 0, 3.0)
+        decode(data[: int(len(data) * kept)], RATE, 0, 3.0)
 
 
 def test_flac_that_was_written_to_a_pipe_and_states_no_length():
     data = bytearray(encode(samples_of("x", 1.0)))
     data[21] &= 0xF0
     data[22:26] = bytes(4)
-    assert audio.header_duration(bytes(data)) is None
+    assert header_duration(bytes(data)) is None
     for duration in (1.0, 1.05):
-        decoded = audio.decode(bytes(data), RATE, 0, duration)
+        decoded = decode(bytes(data), RATE, 0, duration)
         assert np.array_equal(decoded, samples_of("x", 1.0) / 32768)
 
 
 def test_tags_do_not_hide_the_kind():
     tag = b"ID3\4\0\0\0\0\1\0" + bytes(128)
-    assert audio.true_extension(io.BytesIO(tag + encode(samples_of("x", 0.1)))) == "flac"
-    assert audio.true_extension(io.BytesIO(b"plain text")) is None
+    assert true_extension(io.BytesIO(tag + encode(samples_of("x", 0.1)))) == "flac"
+    assert true_extension(io.BytesIO(b"plain text")) is None
 
 
 def test_real_speech_files(real_data):
@@ -97,9 +98,9 @@ def test_real_speech_files(real_data):
     assert {path.suffix for path in paths} == {".wav", ".flac", ".mp3", ".opus"}
     for path in paths:
         data, (expected, rate) = path.read_bytes(), soundfile.read(path, always_2d=True)
-        seconds = audio.header_duration(data)
-        assert audio.true_extension(io.BytesIO(data)) == path.suffix[1:]
-        assert np.allclose(audio.decode(data, rate, 0, seconds), expected.mean(axis=1), atol=1e-6)
-        assert len(audio.decode(data, 16_000, 0, seconds)) == pytest.approx(
+        seconds = header_duration(data)
+        assert true_extension(io.BytesIO(data)) == path.suffix[1:]
+        assert np.allclose(decode(data, rate, 0, seconds), expected.mean(axis=1), atol=1e-6)
+        assert len(decode(data, 16_000, 0, seconds)) == pytest.approx(
             len(expected) * 16_000 / rate, abs=1
         )

@@ -13,19 +13,18 @@ import numpy as np
 import torch
 
 from tokenstream.audio.clips import Clip
+from tokenstream.audio.decode import Samples, decode
 from tokenstream.audio.fetch import ClipReader
 from tokenstream.audio.sources import ClipSource
 from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.errors import DataError, NotFoundError
-from tokenstream.formats.audio import Samples, decode
 from tokenstream.readers.audio.batch import AudioBatch
 from tokenstream.readers.base import worker_slot
 from tokenstream.runtime.counters import Counters
 from tokenstream.runtime.threads import ThreadPool, prefetch_map, usable_cores
 from tokenstream.storage import urls
-from tokenstream.text.tokenizer import Encoder, load_encoder
+from tokenstream.text.tokenizer import Encoder
 
-encoder = load_encoder
 Transform = Callable[[Samples, int], Any]
 
 _MOST_DECODING_THREADS = 8
@@ -42,7 +41,7 @@ class Pick(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     sample_rate: int
-    encode: Encoder | None
+    encoder: Encoder | None
     transform: Transform | None
     pad_id: int
     threads: int | None
@@ -153,7 +152,7 @@ class AudioAssembler:
 
     def _with_tokens(self, batch: AudioBatch) -> AudioBatch:
         """Not on the decoding threads, since few tokenizers promise to be thread-safe."""
-        encoder = self._recipe.encode
+        encoder = self._recipe.encoder
         if encoder is None:
             return batch
         ids = [np.empty(0, np.int64)] if _is_filler(batch) else encoder.encode(batch.text)

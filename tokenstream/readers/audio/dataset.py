@@ -13,13 +13,14 @@ from tokenstream.audio.sources import open_clips
 from tokenstream.catalog.skipping import DEFAULT_MAX_SKIPPED, SkipPolicy
 from tokenstream.catalog.source import Location, Mix, Source
 from tokenstream.errors import require
-from tokenstream.readers.audio.assembly import Recipe, Transform, encoder
+from tokenstream.readers.audio.assembly import Recipe, Transform
 from tokenstream.readers.audio.batch import AudioBatch
 from tokenstream.readers.audio.stream import AudioOptions, AudioStream
 from tokenstream.readers.dataset import StreamDataset
 from tokenstream.readers.ranks import RankFinder
 from tokenstream.readers.reader import Reader
 from tokenstream.runtime.counters import Counters
+from tokenstream.text.tokenizer import load_encoder
 
 _log = logging.getLogger("tokenstream")
 
@@ -93,7 +94,7 @@ class AudioDataset(StreamDataset[AudioBatch]):
             seed=whole_number(seed, "seed", -(2**63)),
             recipe=Recipe(
                 sample_rate=whole_number(sample_rate, "sample_rate", 1),
-                encode=None if tokenizer is None else encoder(tokenizer),
+                encoder=None if tokenizer is None else load_encoder(tokenizer),
                 transform=transform,
                 pad_id=whole_number(pad_id, "pad_id", -(2**63)),
                 threads=optional_count(threads, "threads"),
