@@ -24,7 +24,7 @@ from benchmarks import environment
 from benchmarks.audio_peers import BATCH_SECONDS, RATE, time_epoch
 from benchmarks.isolation import ROOT, Runner, cpu_seconds
 from benchmarks.report import Target, figure, hardware, print_table, print_targets, spread
-from tokenstream.formats.audio import decode
+from tokenstream.audio.decode import decode
 from tokenstream.plan.buckets import BucketPlan
 from tokenstream.runtime.threads import usable_cores
 

@@ -49,7 +49,7 @@ def measure(codec: str, folder: str, threads: int) -> dict:
         text = Path(folder, "profile.json").read_bytes()
         profile = container.Profile.from_json(text, "profile") if codec == PRETRAINED else None
         compress = partial(container.compress_bytes, profile=profile, threads=threads)
-        decompress = partial(container.decompress_bytes, profile=profile, where="", threads=threads)
+        decompress = partial(container.decompress_bytes, profile=profile, label="", threads=threads)
 
     for _ in range(2):  # The first round warms up.
         copy = bytearray(data)  # ZipNN rearranges its input in place.

@@ -9,13 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT
+from tests.support.manual import blocks
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(python|bash)\n((?s:.*?))^```$", re.MULTILINE)
-
-
-def blocks(page):
-    return [(kind, code) for skip, kind, code in BLOCK.findall(page.read_text()) if not skip]
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)

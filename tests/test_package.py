@@ -2,11 +2,13 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import tokenstream as ts
 from tests.support import ROOT
+from tests.support.manual import blocks
 
 
 def python(*arguments, **options):
@@ -44,7 +46,7 @@ def test_the_cli_prints_one_plain_message_for_a_fault(tmp_path):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_writes_and_benches_outside_the_checkout(tmp_path, origin):
+def test_an_installed_copy_runs_the_readmes_example_outside_the_checkout(tmp_path, origin):
     if origin == "wheel":
         python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
         (package,) = tmp_path.glob("*.whl")
@@ -68,3 +70,10 @@ def test_an_installed_copy_writes_and_benches_outside_the_checkout(tmp_path, ori
     python(command, "write", "a.txt", "--out", "data", "--tokenizer", "bytes", **outside)
     report = python(command, "bench", "data", "--seq-len", "125", **outside)
     assert re.search(r"tokens/s\npadding +0.90%\nfirst batch .* s\nread +991 tokens", report)
+
+    outside["env"]["PATH"] = os.pathsep.join(
+        [str(site / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]]
+    )
+    (_, commands), (_, example), *_ = blocks(ROOT / "README.md")
+    subprocess.run(["bash", "-euc", commands], check=True, capture_output=True, **outside)
+    assert "torch.Size([4, 64])" in python("-c", example, **outside)

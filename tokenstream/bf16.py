@@ -14,6 +14,7 @@ from tokenstream.errors import DamagedError, DataError, ExistsError, NotFoundErr
 from tokenstream.formats.bf16 import container, safetensors
 from tokenstream.formats.bf16.profile import HEADS, Profile, count_heads
 from tokenstream.formats.chunks import ChunkReader
+from tokenstream.formats.compression import compression_of
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.runtime.threads import prefetch_map, usable_cores
 from tokenstream.storage import FileInfo, Storage, expand, urls
@@ -33,7 +34,8 @@ _NOT_RAW_SUFFIXES = (
     *(".csv", ".jinja", ".jpg", ".json", ".jsonl", ".log", ".md", ".model", ".png", ".py"),
     *(".txt", ".yaml", ".yml", ".gguf", ".h5", ".msgpack", ".onnx", ".parquet", ".tar", "LICENSE"),
 )
-_NOT_RAW_STARTS = (container.MAGIC, b"PK\x03\x04", b"\x93NUMPY", b"\x28\xb5\x2f\xfd")
+_NOT_RAW_STARTS = (container.MAGIC, b"\x93NUMPY")
+_NOT_RAW_COMPRESSIONS = ("zip", "zstd")  # Raw values can start as gzip does.
 
 
 @dataclass(frozen=True)
@@ -249,7 +251,9 @@ def _spans_in_file(storage: Storage, file: FileInfo) -> list[tuple[int, int]] | 
         return sorted(safetensors.bf16_spans(header, file.size, label).values()) or None
     if by_name:
         raise safetensors.damaged(label, "it does not start with a whole header")
-    return None if start.startswith(_NOT_RAW_STARTS) else [(0, file.size)]
+    if start.startswith(_NOT_RAW_STARTS) or compression_of(start) in _NOT_RAW_COMPRESSIONS:
+        return None
+    return [(0, file.size)]
 
 
 def _sample(spans: list[_Span], cap: int) -> list[_Span]:

@@ -18,6 +18,8 @@ class DataError(TokenstreamError):
 class DamagedError(DataError):
     """Bytes that are cut short, altered or malformed."""
 
+    cause: str | None = None  # the message without its remedy, for a caller that has a better one
+
 
 class VersionError(DataError):
     """A stored format that is newer than this release."""
@@ -37,6 +39,12 @@ class NotFoundError(StorageError):
 
 class ExistsError(StorageError):
     """An output that would replace something."""
+
+
+def damaged(cause: str, remedy: str) -> DamagedError:
+    error = DamagedError(f"{cause}. {remedy}")
+    error.cause = cause
+    return error
 
 
 def check_version(what: str, found: object, newest: int) -> None:

@@ -104,11 +104,11 @@ def open_clips(
         raise ValueError("Give one of: a source, manifest= with tars=, or input_cfg=.")
 
     def open_group(
-        group: Group, storage: Storage, where: Filter, name: str | None
+        group: Group, storage: Storage, keeps: Filter, name: str | None
     ) -> list[ClipSource]:
         opened: list[ClipSource] = []
         for corpus, tags in group.corpora():
-            selection = Selection(corpus.text_field or text_field, tags, where)
+            selection = Selection(corpus.text_field or text_field, tags, keeps)
             if corpus.manifests:
                 files = find_files(storage, corpus)
                 opened.append(NemoSource(storage, files, selection, skip=skip))

@@ -33,7 +33,6 @@ class FetchedRun:
     ) -> None:
         self.table = table
         self.label = urls.redact(shard.url)  # names the shard in errors
-        self.where = self.label
         self._shard = shard
         self._container = container
         self._data = memoryview(data)

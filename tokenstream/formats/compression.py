@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import zstandard
 
-from tokenstream.errors import DamagedError, DataError
+from tokenstream.errors import DamagedError, DataError, damaged
 from tokenstream.formats import limits, tar
 from tokenstream.formats.chunks import ChunkReader
 
@@ -219,4 +219,4 @@ def _bzip2_or_xz_chunks(chunks: Iterable[bytes], kind: str, label: str) -> Itera
 
 
 def _damaged(label: str, cause: str) -> DamagedError:
-    return DamagedError(f"{label} {cause}. Restore the file from a copy, or write it again.")
+    return damaged(f"{label} {cause}", "Restore the file from a copy, or write it again.")

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from tokenstream import errors
 from tokenstream.errors import DamagedError
 from tokenstream.formats import limits
 from tokenstream.formats.chunks import ChunkReader
@@ -87,7 +88,9 @@ def read_members(chunks: Iterable[bytes], label: str) -> Iterator[Member]:
     tar_start = zeros = 0
 
     def damaged(cause: str) -> DamagedError:
-        return DamagedError(f"{label} {cause}. Restore the shard from a copy, or write it again.")
+        return errors.damaged(
+            f"{label} {cause}", "Restore the shard from a copy, or write it again."
+        )
 
     # Reading goes on past the end marker: joined tars have several, and a wiped header fakes one.
     while record := stream.read(RECORD):

@@ -45,7 +45,7 @@ class _Unit(NamedTuple):
 class _Raw(NamedTuple):
     key: str
     members: dict[str, bytes]
-    where: str
+    label: str
     profile: Profile | None
 
 
@@ -108,7 +108,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
             try:
                 sample = self._decoded(raw)
             except SKIPPABLE as error:
-                self._policy.handle(error, (raw.where, raw.key))
+                self._policy.handle(error, (raw.label, raw.key))
                 continue
             yield sample
         if raw is None and (keeps := self._source.filter):
@@ -135,7 +135,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
                 groups.append([item.url])
                 continue
             runs: list[Run | str] = [Run(item, n) for n in range(len(item.entry["runs"]["size"]))]
-            groups += [runs] if item.entry["container"] == "stream" else [[run] for run in runs]
+            groups += [runs] if item.is_sequential else [[run] for run in runs]
         count = len(groups)
         order = range(count) if self._seed is None else permutation(count, self._seed, epoch)
         return (_Unit(what) for number in order for what in groups[number])
@@ -145,14 +145,14 @@ class SampleDataset(Dataset[dict[str, Any]]):
 
         def fetch(unit: _Unit) -> tuple[_Unit, FetchedRun | None]:
             if isinstance(run := unit.what, Run):
-                where = urls.redact(run.shard.url)
+                label = urls.redact(run.shard.url)
                 try:
                     table = reader.table(run) if keeps else None
                     pairs = zip(table.keys, table.meta, strict=True) if table else ()
-                    if not keeps or any(keeps.keeps(key, meta, where) for key, meta in pairs):
+                    if not keeps or any(keeps.keeps(key, meta, label) for key, meta in pairs):
                         return unit, reader.fetch(run, salvage=self._policy.skips)
                 except SKIPPABLE as error:
-                    self._policy.handle(error, (where, run.number))
+                    self._policy.handle(error, (label, run.number))
             return unit, None
 
         with closing(prefetch_map(fetch, units, threads=4, ahead=4)) as fetched:
@@ -168,30 +168,30 @@ class SampleDataset(Dataset[dict[str, Any]]):
             try:
                 samples = list(run.block_samples(block))
             except SKIPPABLE as error:
-                self._policy.handle(error, (run.where, table.block_checksum[block]))
+                self._policy.handle(error, (run.label, table.block_checksum[block]))
                 continue
             for number, views in samples:
                 key = table.keys[number]
                 if number % unit.step == unit.first and (
-                    not keeps or keeps.keeps(key, table.meta[number], run.where)
+                    not keeps or keeps.keeps(key, table.meta[number], run.label)
                 ):
-                    yield _Raw(key, {e: bytes(v) for e, v in views.items()}, run.where, run.profile)
+                    yield _Raw(key, {e: bytes(v) for e, v in views.items()}, run.label, run.profile)
 
     def _read_shard(self, url: str, unit: _Unit) -> Iterator[_Raw]:
-        where, keeps = urls.redact(url), self._source.filter
+        label, keeps = urls.redact(url), self._source.filter
         try:
             for number, (key, found) in enumerate(SampleStream(self._storage, url)):
                 if number % unit.step != unit.first:
                     continue
                 parts = [(extension, 0, member.data) for extension, member in found.items()]
-                if not keeps or keeps.keeps(key, describe(key, parts, where).meta or {}, where):
-                    yield _Raw(key, {extension: data for extension, _, data in parts}, where, None)
+                if not keeps or keeps.keeps(key, describe(key, parts, label).meta or {}, label):
+                    yield _Raw(key, {extension: data for extension, _, data in parts}, label, None)
         except SKIPPABLE as error:
-            self._policy.handle(error, where)
+            self._policy.handle(error, label)
 
     def _decoded(self, raw: _Raw) -> dict[str, Any]:
         if self._decode:
-            sample = members.decode_sample(raw.key, raw.members, raw.where, raw.profile)
+            sample = members.decode_sample(raw.key, raw.members, raw.label, raw.profile)
         else:
             sample = {"__key__": raw.key, **{e.lower(): data for e, data in raw.members.items()}}
         for extension in map(str.lower, raw.members):
@@ -203,7 +203,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
                 sample[extension] = {name: _with_bf16(array) for name, array in value.items()}
             else:
                 sample[extension] = _with_bf16(value)
-        sample["__url__"] = raw.where
+        sample["__url__"] = raw.label
         return sample
 
 

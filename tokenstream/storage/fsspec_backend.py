@@ -13,7 +13,7 @@ import fsspec
 from tokenstream.errors import ExistsError, NotFoundError, StorageError, TokenstreamError
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Backend, FileInfo, Reply, is_partial, partial_name
-from tokenstream.storage.retry import Effort, Fault, is_transient
+from tokenstream.storage.retry import Fault, Retrier, is_transient
 
 T = TypeVar("T")
 
@@ -30,24 +30,24 @@ class FsspecBackend(Backend):
         self._options = options
         self._connected: set[Any] = set()
 
-    def get(self, url: str, start: int, end: int | None, effort: Effort) -> Reply:
+    def get(self, url: str, start: int, end: int | None, retrier: Retrier) -> Reply:
         span = {} if (start, end) == (0, None) else {"start": start, "end": end}
-        data = self._call(url, effort, lambda fs, path: bytes(fs.cat_file(path, **span)))
-        effort.counters.add("bytes_fetched", len(data))
+        data = self._call(url, retrier, lambda fs, path: bytes(fs.cat_file(path, **span)))
+        retrier.counters.add("bytes_fetched", len(data))
         return Reply(iter([data]), None, "")
 
-    def stat(self, url: str, effort: Effort) -> FileInfo | None:
+    def stat(self, url: str, retrier: Retrier) -> FileInfo | None:
         def describe(fs: Any, path: str) -> FileInfo | None:
             fs.invalidate_cache()
             info = fs.info(path)
             return None if info["type"] == "directory" else _file_info(url, info)
 
         try:
-            return effort.run(lambda: self._call(url, effort, describe))
+            return retrier.run(lambda: self._call(url, retrier, describe))
         except NotFoundError:
             return None
 
-    def files(self, url: str, effort: Effort, *, deep: bool) -> list[FileInfo]:
+    def files(self, url: str, retrier: Retrier, *, deep: bool) -> list[FileInfo]:
         def find(fs: Any, path: str) -> list[FileInfo]:
             fs.invalidate_cache()
             found = fs.find(path, maxdepth=None if deep else 1, detail=True)
@@ -59,14 +59,16 @@ class FsspecBackend(Backend):
             ]
 
         try:
-            return effort.run(lambda: self._call(url, effort, find))
+            return retrier.run(lambda: self._call(url, retrier, find))
         except NotFoundError:
             return []
 
     def check_writable(self, url: str) -> None:
         self._open(url)
 
-    def put(self, url: str, file: IO[bytes], size: int, effort: Effort, *, exclusive: bool) -> None:
+    def put(
+        self, url: str, file: IO[bytes], size: int, retrier: Retrier, *, exclusive: bool
+    ) -> None:
         def store(fs: Any, path: str) -> None:
             folder, name = posixpath.split(path)
             with suppress(OSError, NotImplementedError):  # Object stores have no folders.
@@ -86,13 +88,13 @@ class FsspecBackend(Backend):
                     fs.rm_file(hidden)
                 raise
 
-        if exclusive and self.stat(url, effort):
+        if exclusive and self.stat(url, retrier):
             raise ExistsError(f"{urls.redact(url)} already exists.")
-        effort.run(lambda: self._call(url, effort, store))
+        retrier.run(lambda: self._call(url, retrier, store))
 
-    def remove(self, url: str, effort: Effort) -> None:
+    def remove(self, url: str, retrier: Retrier) -> None:
         with suppress(NotFoundError):
-            effort.run(lambda: self._call(url, effort, lambda fs, path: fs.rm_file(path)))
+            retrier.run(lambda: self._call(url, retrier, lambda fs, path: fs.rm_file(path)))
 
     def _open(self, url: str) -> tuple[Any, str]:
         for protocol, class_path in _OURS.items():
@@ -103,15 +105,15 @@ class FsspecBackend(Backend):
             self._connected.add(fs)  # A forked child must not close its parent's connections.
         return fs, path
 
-    def _call(self, url: str, effort: Effort, work: Callable[[Any, str], T]) -> T:
-        effort.counters.add("requests")
+    def _call(self, url: str, retrier: Retrier, work: Callable[[Any, str], T]) -> T:
+        retrier.counters.add("requests")
         opened = False
         try:
             fs, path = self._open(url)
             opened = True
             return work(fs, path)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError, KeyError):
-            raise NotFoundError(f"Cannot {effort.action}: it does not exist.") from None
+            raise NotFoundError(f"Cannot {retrier.action}: it does not exist.") from None
         except (TokenstreamError, ImportError):
             raise
         except Exception as error:
@@ -119,8 +121,8 @@ class FsspecBackend(Backend):
             if _is_worth_retrying(error):
                 raise Fault(reason) from None
             if not opened and isinstance(error, ValueError | TypeError):
-                raise ValueError(f"Cannot {effort.action}: {reason}") from None
-            raise StorageError(f"Cannot {effort.action}: {reason}") from None
+                raise ValueError(f"Cannot {retrier.action}: {reason}") from None
+            raise StorageError(f"Cannot {retrier.action}: {reason}") from None
 
 
 def _is_worth_retrying(error: Exception) -> bool:

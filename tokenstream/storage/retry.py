@@ -103,9 +103,6 @@ class Retrier:
                 return result
 
 
-Effort = Retrier  # The name that the backends import.
-
-
 class Backoff:
     """The waits in one unbroken series of failures."""
 

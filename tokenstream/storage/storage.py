@@ -22,7 +22,7 @@ from tokenstream.storage.retry import (
     refetch_on_damage,
     timeout_seconds,
 )
-from tokenstream.storage.secrecy import cut_chain, scrub
+from tokenstream.storage.urls import cut_chain, scrub
 
 T = TypeVar("T")
 Files = list[FileInfo]

@@ -27,7 +27,7 @@ class Example(NamedTuple):
 
 
 @dataclass
-class Tally:
+class ExampleCounts:
     samples: int = 0
     tokens: int = 0
     target_tokens: int = 0
@@ -37,7 +37,7 @@ class Tally:
     # Where each kind of record, "empty" and "bad" among them, was first seen.
     first: dict[str, str] = field(default_factory=dict)
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "ExampleCounts") -> None:
         self.samples += other.samples
         self.tokens += other.tokens
         self.target_tokens += other.target_tokens
@@ -71,7 +71,7 @@ class ExampleMaker:
     options: ReadOptions
     skip_bad: bool
 
-    def examples(self, records: Iterable[Record], tally: Tally) -> Iterator[Example]:
+    def examples(self, records: Iterable[Record], tally: ExampleCounts) -> Iterator[Example]:
         batch: list[_Text] = []
         size = 0
         for text in self._texts(records, tally):
@@ -83,7 +83,7 @@ class ExampleMaker:
         if batch:
             yield from self._encoded(batch, tally)
 
-    def _texts(self, records: Iterable[Record], tally: Tally) -> Iterator[_Text]:
+    def _texts(self, records: Iterable[Record], tally: ExampleCounts) -> Iterator[_Text]:
         formatter = ChatFormatter(self.template, self.tokenizer)
         for record in records:
             try:
@@ -122,7 +122,7 @@ class ExampleMaker:
         except (TypeError, ValueError) as error:
             raise BadRecord(f"its metadata cannot be stored: {error}") from None
 
-    def _encoded(self, batch: list[_Text], tally: Tally) -> Iterator[Example]:
+    def _encoded(self, batch: list[_Text], tally: ExampleCounts) -> Iterator[Example]:
         encoded: Iterable[tuple[Ids, Mask | None]]
         if batch[0].spans is None:
             documents = self.tokenizer.encode([t.text for t in batch])
@@ -148,6 +148,6 @@ class ExampleMaker:
         return ids[:-1] if len(ids) and int(ids[-1]) == self.tokenizer.eos_id else ids
 
 
-def _count_empty(record: Record, tally: Tally) -> None:
+def _count_empty(record: Record, tally: ExampleCounts) -> None:
     tally.empty_records += 1
     tally.first.setdefault("empty", record.label)

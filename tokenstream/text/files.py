@@ -75,11 +75,11 @@ class FileRecords:
 
     def __init__(self, file: FileInfo, storage: Storage, options: ReadOptions) -> None:
         self._file, self._storage, self._options = file, storage, options
-        self.name = urls.redact(file.url)
+        self.label = urls.redact(file.url)
         self.bytes_read = 0.0
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        options, label = self._options, self.name
+        options, label = self._options, self.label
         kind = options.input_format or _format_by_name(urls.name(self._file.url))
         stored_head, stored = compression.peek(self._chunks(), _HEAD_BYTES)
         head, chunks = compression.peek(compression.decompressed(stored, label), _HEAD_BYTES)
@@ -115,7 +115,7 @@ class FileRecords:
         with tempfile.TemporaryFile() if unpacked else self._storage.open(self._file.url) as file:
             for chunk in unpacked or ():
                 file.write(chunk)
-            rows = tables.read_parquet(file, self.name, self._options.columns, self._options.meta)
+            rows = tables.read_parquet(file, self.label, self._options.columns, self._options.meta)
             for row, total, record in rows:
                 self.bytes_read = self._file.size * row / total
                 yield f"row {row}", record
@@ -152,7 +152,7 @@ class FileRecords:
             size += len(piece)
             if size > _MAX_DOCUMENT_CHARACTERS:
                 raise DataError(
-                    f"{self.name}, line {line}: a document of over {_MAX_DOCUMENT_CHARACTERS:,} "
+                    f"{self.label}, line {line}: a document of over {_MAX_DOCUMENT_CHARACTERS:,} "
                     "characters. Cut the file up with split='paragraph' or 'line' (--split), or "
                     "with separator= (--separator)."
                 )

@@ -57,11 +57,11 @@ def fill_buffer(
     source: TokenSource, plan: Pass, window: Window, runs: Sequence[FetchedRun], policy: SkipPolicy
 ) -> WindowBuffer:
     spec, size = source.spec, window.stop - window.start
-    documents = [find_documents(run.table, spec, run.where) for run in runs]
+    documents = [find_documents(run.table, spec, run.label) for run in runs]
     pieces = plan.arrange(window, [found.length for found in documents])
     if pieces.length.sum() != size:
         raise DataError(
-            f"The index of {runs[0].where} disagrees with the plan. Run `tokenstream cache clear`."
+            f"The index of {runs[0].label} disagrees with the plan. Run `tokenstream cache clear`."
         )
     starts = np.cumsum(pieces.length) - pieces.length
     tokens = memory.zeros((size, *source.token_shape), stored_dtype(spec, runs, documents))
@@ -95,7 +95,7 @@ def fill_buffer(
                     stated = stated_lengths(run, block, data, spec.seq_len)
                     row_lengths |= {number << 32 | sample: n for sample, n in stated.items()}
             except SKIPPABLE as error:
-                policy.handle(error, (run.where, window.parts[number].run, block))
+                policy.handle(error, (run.label, window.parts[number].run, block))
                 codes[own[blocks == block]] = DAMAGED
 
     tokens = add_special_ids(spec, tokens, mask, pieces, starts, stored, codes >= 0)

@@ -129,7 +129,7 @@ class Copier:
 
     def _misfit(self, sample: int, cause: str) -> DataError:
         return DataError(
-            f"{self._run.where}: {self._field!r} of the sample {self._run.table.keys[sample]!r} "
+            f"{self._run.label}: {self._field!r} of the sample {self._run.table.keys[sample]!r} "
             f"{cause}. It needs one entry for each token, of one shape in every sample."
         )
 
@@ -138,5 +138,5 @@ def load_member_field(run: FetchedRun, field: str, member: int, block: memoryvie
     table = run.table
     start, size = int(table.member_offset[member]), int(table.member_size[member])
     extension = table.extensions[table.member_extension[member]]
-    what = f"{run.where}: {table.member_name(member)!r}"
+    what = f"{run.label}: {table.member_name(member)!r}"
     return load_field(field, extension, block[start : start + size], what, run.profile)

@@ -139,7 +139,7 @@ def _runs(
     # A window's runs are all fetched at once, so even one that gives little has a floor.
     selected = np.maximum(payload * np.minimum(documents, samples) // samples, payload // 4)
     memory = np.maximum(selected, tokens * width * _bytes_per_token(catalog, spec))
-    in_order = np.array([shard.entry["container"] == "stream" for shard in catalog.shards], bool)
+    in_order = np.array([shard.is_sequential for shard in catalog.shards], bool)
     group = np.where(
         in_order[catalog.run_shard], catalog.first_run[catalog.run_shard], np.arange(len(tokens))
     )

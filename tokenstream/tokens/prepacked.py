@@ -43,5 +43,5 @@ def stated_lengths(
     for row in np.flatnonzero(run.table.sample_block[arrays.sample] == block).tolist():
         sample = int(arrays.sample[row])
         found[sample] = load_member_field(run, layouts.PACKED_LENGTHS, arrays.member[row], data)
-        check_lengths(found[sample], seq_len, run.table.keys[sample], run.where)
+        check_lengths(found[sample], seq_len, run.table.keys[sample], run.label)
     return found

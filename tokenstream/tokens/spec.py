@@ -107,9 +107,6 @@ def resolve(source: SourceSpec, catalog: Catalog, options: PackOptions) -> Token
     )
 
 
-settle = resolve
-
-
 def field_summaries(catalog: Catalog) -> dict[str, list[FieldSummary]]:
     """Each array's summaries, from the shards that have it."""
     fields: dict[str, list[FieldSummary]] = {}

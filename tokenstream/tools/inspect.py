@@ -25,7 +25,13 @@ from tokenstream.storage import Storage, urls
 from tokenstream.text.tokenizer import Tokenizer, load_tokenizer
 from tokenstream.tokens.copying import load_member_field
 from tokenstream.tokens.source import TokenSource
-from tokenstream.tokens.spec import PackOptions, field_summaries, find_token_field, settle
+from tokenstream.tokens.spec import (
+    PackOptions,
+    field_summaries,
+    find_token_field,
+    holds_packed_rows,
+    resolve,
+)
 
 _SHOWN_IDS = 16
 _DECODED_IDS = 200
@@ -190,7 +196,7 @@ def _kept(table: RunTable, spec: SourceSpec, label: str) -> list[int]:
 
 def _token_field(spec: SourceSpec, catalog: Catalog, notes: list[str]) -> str | None:
     if spec.field is not None:
-        return settle(spec, catalog, PackOptions(1, eos_id=None, bos_id=None)).field
+        return resolve(spec, catalog, PackOptions(1, eos_id=None, bos_id=None)).field
     try:
         return find_token_field(spec.name, catalog, [spec.mask_field])
     except DataError as error:
@@ -232,7 +238,7 @@ def _packing(
     spec: SourceSpec, storage: Storage, catalog: Catalog, seq_len: int, notes: list[str]
 ) -> dict[str, dict[str, float]]:
     """What PackedDataset would plan with its default seed, splitting overlong documents."""
-    if all(shard.entry["layout"] == "packed_json" for shard in catalog.shards):
+    if holds_packed_rows(catalog):
         notes.append("The samples are rows that are already packed, and are passed through whole.")
         return {}
     options = PackOptions(seq_len, overlong="split")

@@ -15,7 +15,7 @@ from tokenstream.storage.backend import FileInfo
 from tokenstream.storage.http.client import HTTPClient, Response
 from tokenstream.storage.ipfs.cid import CID
 from tokenstream.storage.ipfs.discovery import find_node, web_address
-from tokenstream.storage.retry import Effort
+from tokenstream.storage.retry import Retrier
 from tokenstream.storage.storage import Storage
 
 _LIGHTHOUSE = "https://upload.lighthouse.storage"
@@ -66,20 +66,20 @@ def publish(
     url = f"{address.removesuffix('/api/v0')}/api/v0/add?{query}"
     client = HTTPClient(headers)
     form = _Form(storage, files, with_folders=not lighthouse)
-    effort = Effort(f"publish {urls.redact(folder)}", storage.counters)
+    retrier = Retrier(f"publish {urls.redact(folder)}", storage.counters)
 
     def attempt() -> str:
         with progress_bar("Publishing", form.length, show=progress) as advance:
             response = client.request(
-                url, effort, form.headers, body=form.body(advance), timeout=_ANSWER_SECONDS
+                url, retrier, form.headers, body=form.body(advance), timeout=_ANSWER_SECONDS
             )
         if response.status != 200:
-            raise _refusal(response, effort, lighthouse)
+            raise _refusal(response, retrier, lighthouse)
         with closing(response):
-            return _root_cid(b"".join(response.chunks()).decode(errors="replace"), effort)
+            return _root_cid(b"".join(response.chunks()).decode(errors="replace"), retrier)
 
     try:
-        return f"ipfs://{effort.run(attempt)}"
+        return f"ipfs://{retrier.run(attempt)}"
     except StorageError as error:
         urls.cut_chain(error)
         raise
@@ -171,7 +171,7 @@ def _lighthouse_key() -> str:
     raise StorageError("Cannot publish to Lighthouse: set LIGHTHOUSE_API_KEY to your API key.")
 
 
-def _root_cid(answer: str, effort: Effort) -> str:
+def _root_cid(answer: str, retrier: Retrier) -> str:
     """The root's entry comes last, and only on success. Every other has a slash in its name."""
     last = _last_entry(answer)
     if isinstance(last, dict) and "/" not in str(last.get("Name")):
@@ -181,7 +181,7 @@ def _root_cid(answer: str, effort: Effort) -> str:
             return cid
     ending = urls.scrub(answer)[-300:]
     raise StorageError(
-        f"Cannot {effort.action}: the answer names no CID for the folder, so it may not be "
+        f"Cannot {retrier.action}: the answer names no CID for the folder, so it may not be "
         f"stored. Look at the node's log and its free space. It ended: {ending!r}"
     )
 
@@ -196,11 +196,11 @@ def _last_entry(answer: str) -> Any:
     return None
 
 
-def _refusal(response: Response, effort: Effort, lighthouse: bool) -> StorageError:
+def _refusal(response: Response, retrier: Retrier, lighthouse: bool) -> StorageError:
     remedy = (
         "Check LIGHTHOUSE_API_KEY and the account's balance."
         if lighthouse
         else "Check that this is the node's API (usually port 5001), not its gateway."
     )
     detail = urls.scrub(response.text()).strip()[:300]
-    return StorageError(f"Cannot {effort.action}: {response.describe()} ({detail}). {remedy}")
+    return StorageError(f"Cannot {retrier.action}: {response.describe()} ({detail}). {remedy}")

@@ -73,7 +73,7 @@ def compress_bytes(data: Buffer, profile: Profile | None = None, *, threads: int
 
 
 def decompress_bytes(
-    container: Buffer, profile: Profile | None, where: str, *, threads: int = 1
+    container: Buffer, profile: Profile | None, label: str, *, threads: int = 1
 ) -> memoryview:
     """The original bytes, in a new writable buffer. `where` names the container in errors."""
     container = _as_bytes(container)
@@ -84,12 +84,12 @@ def decompress_bytes(
         position += size
         return container[position - size : position]
 
-    header = read_header(read, profile, where)
-    chunks = list(read_chunks(read, header, where))  # Before the header's size is trusted.
+    header = read_header(read, profile, label)
+    chunks = list(read_chunks(read, header, label))  # Before the header's size is trusted.
     out = np.empty(header.size, np.uint8).data
 
     def decode(chunk: Chunk) -> None:
-        decode_chunk(chunk, out[chunk.offset : chunk.offset + chunk.size], profile, where)
+        decode_chunk(chunk, out[chunk.offset : chunk.offset + chunk.size], profile, label)
 
     _map(decode, chunks, threads)
     return out

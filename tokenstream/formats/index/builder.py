@@ -3,12 +3,12 @@
 The file is a magic number, a version, each run's table, then the shard's own metadata as JSON.
 """
 
-import re
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from tokenstream.errors import DamagedError, check_version
+from tokenstream.formats import layouts
 from tokenstream.formats.index.manifest import FieldSummary, RunColumns, ShardEntry, checksum
 from tokenstream.formats.index.table import Block, RunTable, encode_table
 
@@ -19,7 +19,6 @@ RUN_PAYLOAD = 4352 << 10  # likewise for a run, at the next block boundary
 _RUN_PLAIN_SIZE = 32 << 20  # ends a run of tiny samples, which is mostly tar headers
 _MAGIC = b"TSINDEX\0"
 _HEADER_SIZE = len(_MAGIC) + 4
-_PACKED_JSON_KEY = re.compile(r"sample-\d{5,}-\d{6,}")
 
 
 def table_ranges(shard: ShardEntry) -> list[tuple[int, int]]:
@@ -77,7 +76,7 @@ class IndexBuilder:
         self._runs["payload"].append(self._payload)
         self._runs["table_size"].append(len(table))
         self._all_packed_json = self._all_packed_json and all(
-            _PACKED_JSON_KEY.fullmatch(sample.key) for b in self._blocks for _, sample in b.samples
+            layouts.is_packed_key(sample.key) for b in self._blocks for _, sample in b.samples
         )
         self._blocks, self._payload, self._plain_size = [], 0, 0
         return table
@@ -93,14 +92,14 @@ class IndexBuilder:
     ) -> tuple[ShardEntry, bytes]:
         """The shard's entry in a manifest, and its index file."""
         data = b"".join((_MAGIC, VERSION.to_bytes(4, "little"), *self._tables, metadata or b""))
-        rows = self._fields.get("input_ids")
+        rows = self._fields.get(layouts.PACKED_IDS)
         packed = self._all_packed_json and rows is not None and rows["json"]
         entry = ShardEntry(
             name=name,
             size=size,
             container=container,
             index=checksum(data),
-            layout="packed_json" if packed else "",
+            layout=layouts.PACKED_JSON if packed else "",
             version="",
             runs=self._runs,
             fields=self._fields,

@@ -10,6 +10,7 @@ from tokenstream.errors import DamagedError
 from tokenstream.formats import npy
 from tokenstream.formats.bf16 import arrays as bf16_arrays
 from tokenstream.formats.bf16.container import Profile
+from tokenstream.formats.text import encoding_of
 
 META_ARRAYS = ("_meta", "_meta_json")
 
@@ -75,9 +76,8 @@ def decode_sample(
 
 
 def load_text(data: Data, what: str) -> str:
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
-        return str(data, encoding)
+        return str(data, encoding_of(bytes(data[:4]), "utf-8"))
     except UnicodeDecodeError as error:
         raise DamagedError(
             f"{what} is not UTF-8 text (at byte {error.start}). "

@@ -7,7 +7,7 @@ from fsspec import AbstractFileSystem
 from tokenstream.storage.backend import FileInfo
 from tokenstream.storage.ipfs.backend import IPFSBackend
 from tokenstream.storage.registry import backend_for
-from tokenstream.storage.retry import Effort
+from tokenstream.storage.retry import Retrier
 from tokenstream.storage.storage import Storage
 
 
@@ -26,13 +26,13 @@ class IPFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def info(self, path: str, **kwargs: Any) -> dict[str, Any]:
         url = self._url(path)
         info = self._storage.stat(url)
-        if info is None and not self._backend(url).is_folder(url, self._effort(url)):
+        if info is None and not self._backend(url).is_folder(url, self._retrier(url)):
             raise FileNotFoundError(url)
         return self._entry(url, info)
 
     def ls(self, path: str, detail: bool = True, **kwargs: Any) -> list[Any]:
         url = self._url(path)
-        children = self._backend(url).children(url, self._effort(url))
+        children = self._backend(url).children(url, self._retrier(url))
         if children is None:
             entries = [self.info(path)]
         else:
@@ -66,8 +66,8 @@ class IPFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
         assert isinstance(backend, IPFSBackend)
         return backend
 
-    def _effort(self, url: str) -> Effort:
-        return Effort(f"list {url}", self.counters)
+    def _retrier(self, url: str) -> Retrier:
+        return Retrier(f"list {url}", self.counters)
 
     def _entry(self, url: str, info: FileInfo | None) -> dict[str, Any]:
         name = self._strip_protocol(url)

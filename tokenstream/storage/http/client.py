@@ -21,7 +21,7 @@ from tokenstream.errors import StorageError
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Reply
 from tokenstream.storage.locks import setup_lock
-from tokenstream.storage.retry import Effort, Fault, Unreachable, is_transient, timeout_seconds
+from tokenstream.storage.retry import Fault, Retrier, Unreachable, is_transient, timeout_seconds
 
 _CHUNK = 2**18  # The most that a broken connection makes us fetch twice.
 _CONNECTIONS_KEPT = 64
@@ -44,8 +44,8 @@ logging.getLogger("urllib3.connection").addFilter(_hide_our_requests)
 class Response:
     """A reply whose body is still to be read. Network errors become `Fault`s."""
 
-    def __init__(self, raw: Any, url: str, effort: Effort) -> None:
-        self._raw, self._effort = raw, effort
+    def __init__(self, raw: Any, url: str, retrier: Retrier) -> None:
+        self._raw, self._retrier = raw, retrier
         self.url = url
         self.status: int = raw.status
         self.headers: Mapping[str, str] = raw.headers
@@ -56,7 +56,7 @@ class Response:
             data: bytes = self._raw.read(size, decode_content=False)
         except _NETWORK_ERRORS as error:
             raise _fault(error, self.url) from None
-        self._effort.counters.add("bytes_fetched", len(data))
+        self._retrier.counters.add("bytes_fetched", len(data))
         return data
 
     def chunks(self) -> Iterator[bytes]:
@@ -98,7 +98,7 @@ class HTTPClient:
     def request(
         self,
         url: str,
-        effort: Effort,
+        retrier: Retrier,
         headers: Mapping[str, str] | None = None,
         *,
         body: Iterable[bytes] | None = None,
@@ -114,7 +114,7 @@ class HTTPClient:
                 **(private if _origin(url) == first_origin else {}),
                 **(headers or {}),
             }
-            response = self._send(url, effort, sent, body, timeout or self._timeout)
+            response = self._send(url, retrier, sent, body, timeout or self._timeout)
             location = response.headers.get("Location")
             # Kubo answers a POST that it refuses with 500, and says why in the body.
             is_refused_post = body is not None and response.status == 500
@@ -126,12 +126,12 @@ class HTTPClient:
                 raise Fault(response.describe(), response.headers.get("Retry-After"))
             else:
                 return response
-        raise StorageError(f"Cannot {effort.action}: the server redirects without end.")
+        raise StorageError(f"Cannot {retrier.action}: the server redirects without end.")
 
     def _send(
-        self, url: str, effort: Effort, headers: dict[str, str], body: Any, timeout: float
+        self, url: str, retrier: Retrier, headers: dict[str, str], body: Any, timeout: float
     ) -> Response:
-        effort.counters.add("requests")
+        retrier.counters.add("requests")
         _this_thread.requesting = True
         try:
             raw = self._pool(url).urlopen(
@@ -151,14 +151,14 @@ class HTTPClient:
         except _NETWORK_ERRORS as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise StorageError(
-                    f"Cannot {effort.action}: the certificate of {host_of(url)} is not trusted "
+                    f"Cannot {retrier.action}: the certificate of {host_of(url)} is not trusted "
                     f"({urls.scrub(str(error))}). "
                     "SSL_CERT_FILE names a private authority's certificate."
                 ) from None
             raise _fault(error, url) from None
         finally:
             _this_thread.requesting = False
-        return Response(raw, url, effort)
+        return Response(raw, url, retrier)
 
     def _pool(self, url: str) -> urllib3.PoolManager:
         origin = _origin(url)

@@ -14,7 +14,7 @@ from tokenstream.storage.ipfs import unixfs
 from tokenstream.storage.ipfs.cid import CID, RAW
 from tokenstream.storage.ipfs.gateways import CARStream, Gateways
 from tokenstream.storage.ipfs.unixfs import Link, Node
-from tokenstream.storage.retry import Effort
+from tokenstream.storage.retry import Retrier
 
 _NODE_MEMORY = 64 * 2**20
 _BYTES_PER_LINK = 300
@@ -26,54 +26,54 @@ class IPFSBackend(Backend):
         self._gateways = Gateways(options)
         self._nodes = _RecentNodes()
 
-    def get(self, url: str, start: int, end: int | None, effort: Effort) -> Reply:
-        cid = self._resolve(url, effort)
+    def get(self, url: str, start: int, end: int | None, retrier: Retrier) -> Reply:
+        cid = self._resolve(url, retrier)
         if cid is None:
             raise NotFoundError(f"{url} does not exist.")
-        node = self._node(cid, effort)
+        node = self._node(cid, retrier)
         if not _is_file(url, node):
             raise NotFoundError(f"{url} is a folder, not a file.")
-        chunks = self._read(cid, node, start, min(node.size, end or node.size), effort)
+        chunks = self._read(cid, node, start, min(node.size, end or node.size), retrier)
         return Reply(chunks, node.size, str(cid), chunks.close)
 
-    def stat(self, url: str, effort: Effort) -> FileInfo | None:
-        cid = self._resolve(url, effort)
-        return self._describe(url, Link(cid, "", None), effort) if cid else None
+    def stat(self, url: str, retrier: Retrier) -> FileInfo | None:
+        cid = self._resolve(url, retrier)
+        return self._describe(url, Link(cid, "", None), retrier) if cid else None
 
-    def files(self, url: str, effort: Effort, *, deep: bool) -> list[FileInfo]:
+    def files(self, url: str, retrier: Retrier, *, deep: bool) -> list[FileInfo]:
         found = []
-        for child, info in self.children(url, effort) or ():
+        for child, info in self.children(url, retrier) or ():
             if info:
                 found.append(info)
             elif deep:
-                found += self.files(child, effort, deep=True)
+                found += self.files(child, retrier, deep=True)
         return found
 
-    def is_folder(self, url: str, effort: Effort) -> bool:
-        cid = self._resolve(url, effort)
-        return cid is not None and not _is_file(url, self._node(cid, effort))
+    def is_folder(self, url: str, retrier: Retrier) -> bool:
+        cid = self._resolve(url, retrier)
+        return cid is not None and not _is_file(url, self._node(cid, retrier))
 
-    def children(self, url: str, effort: Effort) -> list[tuple[str, FileInfo | None]] | None:
+    def children(self, url: str, retrier: Retrier) -> list[tuple[str, FileInfo | None]] | None:
         """A folder's entries, where a folder has no FileInfo. None when `url` is no folder."""
-        cid = self._resolve(url, effort)
-        if cid is None or _is_file(url, node := self._node(cid, effort)):
+        cid = self._resolve(url, retrier)
+        if cid is None or _is_file(url, node := self._node(cid, retrier)):
             return None
 
         def describe(link: Link) -> tuple[str, FileInfo | None]:
             if link.name in ("", ".", "..") or "/" in link.name:
                 raise DamagedError(f"{url} has an entry with the invalid name {link.name!r}.")
             child = urls.join(url, link.name)
-            return child, self._describe(child, link, effort)
+            return child, self._describe(child, link, retrier)
 
-        return list(prefetch_map(describe, self._entries(node, effort), threads=_BLOCKS_IN_FLIGHT))
+        return list(prefetch_map(describe, self._entries(node, retrier), threads=_BLOCKS_IN_FLIGHT))
 
-    def _describe(self, url: str, link: Link, effort: Effort) -> FileInfo | None:
+    def _describe(self, url: str, link: Link, retrier: Retrier) -> FileInfo | None:
         if link.cid.codec == RAW and link.stored_size:
             return FileInfo(url, link.stored_size, str(link.cid))
-        node = self._node(link.cid, effort)
+        node = self._node(link.cid, retrier)
         return FileInfo(url, node.size, str(link.cid)) if _is_file(url, node) else None
 
-    def _entries(self, folder: Node, effort: Effort) -> Iterator[Link]:
+    def _entries(self, folder: Node, retrier: Retrier) -> Iterator[Link]:
         if folder.kind != unixfs.SHARDED_FOLDER:
             yield from folder.links
             return
@@ -83,18 +83,18 @@ class IPFSBackend(Backend):
                 yield link._replace(name=name)
             elif len(link.name) == folder.prefix_length:  # A slot that several names share.
                 subtrees.append(link.cid)
-        fetch = partial(self._node, effort=effort)
+        fetch = partial(self._node, retrier=retrier)
         for node in prefetch_map(fetch, subtrees, threads=_BLOCKS_IN_FLIGHT):
-            yield from self._entries(node, effort)
+            yield from self._entries(node, retrier)
 
-    def _resolve(self, url: str, effort: Effort) -> CID | None:
+    def _resolve(self, url: str, retrier: Retrier) -> CID | None:
         root, *names = url.partition("://")[2].removeprefix("ipfs/").split("/")
         cid: CID | None = CID.parse(root)
         for name in filter(None, names):
-            cid = self._find(self._node(cid, effort), name, effort) if cid else None
+            cid = self._find(self._node(cid, retrier), name, retrier) if cid else None
         return cid
 
-    def _find(self, folder: Node, name: str, effort: Effort, level: int = 0) -> CID | None:
+    def _find(self, folder: Node, name: str, retrier: Retrier, level: int = 0) -> CID | None:
         if not folder.is_folder:
             return None
         prefix = folder.slot_prefix(name, level) if folder.prefix_length else ""
@@ -102,25 +102,25 @@ class IPFSBackend(Backend):
             if link.name == prefix + name:
                 return link.cid
             if prefix and link.name == prefix:
-                return self._find(self._node(link.cid, effort), name, effort, level + 1)
+                return self._find(self._node(link.cid, retrier), name, retrier, level + 1)
         return None
 
     def _read(
-        self, cid: CID, node: Node, start: int, end: int, effort: Effort
+        self, cid: CID, node: Node, start: int, end: int, retrier: Retrier
     ) -> Generator[bytes, None, None]:
         if start >= end:
             return
-        car = self._gateways.car_stream(cid, start, end, effort) if node.links else None
+        car = self._gateways.car_stream(cid, start, end, retrier) if node.links else None
         finished = False
         try:
-            yield from self._content(node, start, end, car, effort)
+            yield from self._content(node, start, end, car, retrier)
             finished = True
         finally:
             if car:
                 car.close(finished=finished)
 
     def _content(
-        self, node: Node, start: int, end: int, car: CARStream | None, effort: Effort
+        self, node: Node, start: int, end: int, car: CARStream | None, retrier: Retrier
     ) -> Iterator[bytes]:
         if start < len(node.data):
             yield node.data[start:end]
@@ -129,25 +129,25 @@ class IPFSBackend(Backend):
             if size and offset < end and offset + size > start:
                 wanted.append((link.cid, offset, size))
             offset += size
-        children = self._load([cid for cid, _, _ in wanted], car, effort)
+        children = self._load([cid for cid, _, _ in wanted], car, retrier)
         for (cid, offset, size), child in zip(wanted, children, strict=True):
             if not child.is_file or child.size != size:
-                raise DamagedError(f"Cannot {effort.action}: the block {cid} has the wrong size.")
-            yield from self._content(child, max(0, start - offset), end - offset, car, effort)
+                raise DamagedError(f"Cannot {retrier.action}: the block {cid} has the wrong size.")
+            yield from self._content(child, max(0, start - offset), end - offset, car, retrier)
 
-    def _load(self, cids: list[CID], car: CARStream | None, effort: Effort) -> Iterator[Node]:
+    def _load(self, cids: list[CID], car: CARStream | None, retrier: Retrier) -> Iterator[Node]:
         """From the CAR stream while it serves, and the rest one by one."""
         done = 0
         while car and done < len(cids) and (block := car.block(cids[done])) is not None:
             yield unixfs.decode(cids[done], block)
             done += 1
-        fetch = partial(self._node, effort=effort, keep_data=False)
+        fetch = partial(self._node, retrier=retrier, keep_data=False)
         yield from prefetch_map(fetch, cids[done:], threads=_BLOCKS_IN_FLIGHT)
 
-    def _node(self, cid: CID, effort: Effort, *, keep_data: bool = True) -> Node:
+    def _node(self, cid: CID, retrier: Retrier, *, keep_data: bool = True) -> Node:
         node = self._nodes.get(cid)
         if node is None:
-            node = unixfs.decode(cid, self._gateways.block(cid, effort))
+            node = unixfs.decode(cid, self._gateways.block(cid, retrier))
             if keep_data or node.links:
                 self._nodes.put(cid, node)
         return node

@@ -11,7 +11,7 @@ from tokenstream.storage import urls
 from tokenstream.storage.http.client import HTTPClient, Response, host_of
 from tokenstream.storage.ipfs.cid import CID, IDENTITY, read_varint
 from tokenstream.storage.ipfs.discovery import find_gateways
-from tokenstream.storage.retry import Backoff, Effort, Fault, Unreachable, WrongBytes
+from tokenstream.storage.retry import Backoff, Fault, Retrier, Unreachable, WrongBytes
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +34,12 @@ class Gateways:
         self._strikes: dict[str, tuple[int, float]] = {}
         self._warned_about: set[str] = set()
 
-    def block(self, cid: CID, effort: Effort) -> bytes:
+    def block(self, cid: CID, retrier: Retrier) -> bytes:
         if cid.hash_code == IDENTITY:
             return cid.digest
-        return effort.run(lambda: self._block_from_any(cid, effort))
+        return retrier.run(lambda: self._block_from_any(cid, retrier))
 
-    def car_stream(self, cid: CID, start: int, end: int, effort: Effort) -> "CARStream | None":
+    def car_stream(self, cid: CID, start: int, end: int, retrier: Retrier) -> "CARStream | None":
         """The blocks of a range of a file in one request, if the gateway can do that."""
         address = self._addresses[self._current]
         strikes, last = self._strikes.get(address, (0, 0.0))
@@ -48,12 +48,12 @@ class Gateways:
         query = f"format=car&dag-scope=entity&entity-bytes={start}:{end - 1}"
         accept = {"Accept": f"{_CAR}; version=1; order=dfs; dups=y"}
         try:
-            response = self._client.request(f"{address}/ipfs/{cid}?{query}", effort, accept)
+            response = self._client.request(f"{address}/ipfs/{cid}?{query}", retrier, accept)
         except Fault as fault:
-            self.failed(address, fault, effort)
+            self.failed(address, fault, retrier)
             return None
         if response.status == 200 and response.headers.get("Content-Type", "").startswith(_CAR):
-            return CARStream(self, address, response, effort)
+            return CARStream(self, address, response, retrier)
         response.text()
         if response.status not in (404, 410, 451):
             self.rate_car(address, useful=False)
@@ -64,13 +64,13 @@ class Gateways:
         strikes, _ = self._strikes.get(address, (0, 0.0))
         self._strikes[address] = (0 if useful else strikes + 1, time.monotonic())
 
-    def failed(self, address: str, fault: Fault, effort: Effort) -> None:
+    def failed(self, address: str, fault: Fault, retrier: Retrier) -> None:
         """Move on to the next gateway, or wait for the only one."""
         self._switch_from(address, fault)
         if len(self._addresses) == 1:
-            Backoff(effort).wait(fault)
+            Backoff(retrier).wait(fault)
         else:
-            effort.counters.add("retries")
+            retrier.counters.add("retries")
 
     def _switch_from(self, address: str, reason: Exception) -> None:
         if self._addresses[self._current] == address:
@@ -79,14 +79,14 @@ class Gateways:
             self._warned_about.add(address)
             log.warning("Discarded an answer: %s.", str(reason))
 
-    def _block_from_any(self, cid: CID, effort: Effort) -> bytes:
+    def _block_from_any(self, cid: CID, retrier: Retrier) -> bytes:
         failures: list[Exception] = []
         first = self._current
         for address in self._addresses[first:] + self._addresses[:first]:
             if failures:
-                effort.counters.add("retries")
+                retrier.counters.add("retries")
             try:
-                return self._block_from(address, cid, effort)
+                return self._block_from(address, cid, retrier)
             except (Fault, StorageError) as error:
                 failures.append(error)
                 self._switch_from(address, error)
@@ -95,7 +95,7 @@ class Gateways:
         if not faults:
             # Not NotFoundError: only a verified folder proves that a file does not exist.
             raise StorageError(
-                f"Cannot {effort.action}: {reasons}. Check that the data is still pinned, and "
+                f"Cannot {retrier.action}: {reasons}. Check that the data is still pinned, and "
                 "that IPFS_GATEWAY names a gateway that reaches it."
             )
         kinds = {type(fault) for fault in faults}
@@ -104,9 +104,9 @@ class Gateways:
         combined.wait_seconds = max(fault.wait_seconds for fault in faults)
         raise combined
 
-    def _block_from(self, address: str, cid: CID, effort: Effort) -> bytes:
+    def _block_from(self, address: str, cid: CID, retrier: Retrier) -> bytes:
         url = f"{address}/ipfs/{cid}?format=raw"
-        with closing(self._client.request(url, effort, {"Accept": _RAW})) as response:
+        with closing(self._client.request(url, retrier, {"Accept": _RAW})) as response:
             if response.status != 200:
                 raise StorageError(f"{response.describe()} for the block {cid}")
             block = response.read(_LARGEST_BLOCK)
@@ -123,10 +123,10 @@ class CARStream:
     """A CAR stream, read as far as each wanted block. Nothing about it is trusted."""
 
     def __init__(
-        self, gateways: Gateways, address: str, response: Response, effort: Effort
+        self, gateways: Gateways, address: str, response: Response, retrier: Retrier
     ) -> None:
         self._gateways, self._address = gateways, address
-        self._response, self._effort = response, effort
+        self._response, self._retrier = response, retrier
         self._blocks: dict[CID, bytes] = {}  # Kept, since a repeated block may be sent only once.
         self._started = False
         self._usable = True
@@ -146,7 +146,7 @@ class CARStream:
             self._gateways.rate_car(self._address, useful=False)
         except Fault as fault:
             self._abandon()
-            self._gateways.failed(self._address, fault, self._effort)
+            self._gateways.failed(self._address, fault, self._retrier)
         return None
 
     def close(self, *, finished: bool) -> None:

@@ -23,7 +23,7 @@ from tokenstream.storage import urls
 from tokenstream.storage.backend import Backend, FileInfo, Reply
 from tokenstream.storage.http.client import HTTPClient, host_of, range_header, reply_of, version_of
 from tokenstream.storage.locks import setup_lock
-from tokenstream.storage.retry import DeniedError, Effort
+from tokenstream.storage.retry import DeniedError, Retrier
 from tokenstream.storage.s3.errors import RefusedError, failure
 from tokenstream.storage.s3.settings import ca_bundle, plain_settings
 from tokenstream.storage.s3.upload import Upload
@@ -57,42 +57,42 @@ class S3Backend(Backend):
                 self._started = self._started or S3Client(self._protocol, self._options)
         return self._started
 
-    def get(self, url: str, start: int, end: int | None, effort: Effort) -> Reply:
+    def get(self, url: str, start: int, end: int | None, retrier: Retrier) -> Reply:
         bucket, key = _locate(url)
         if not key:
             raise NotFoundError(f"{url} is a bucket, not a file.")
         if not self._signs_urls:
-            return self._get_through_s3fs(bucket, key, start, end, effort)
-        signed = self._signed_url(bucket, key, effort)
-        response = self._http.request(signed, effort, range_header(start, end))
+            return self._get_through_s3fs(bucket, key, start, end, retrier)
+        signed = self._signed_url(bucket, key, retrier)
+        response = self._http.request(signed, retrier, range_header(start, end))
         if response.status in (200, 206, 416):
             return reply_of(response, start)
         fields = dict(re.findall(r"<(Code|Message)>([^<]*)", response.text()))
         code, text = fields.get("Code", ""), fields.get("Message", "")
         if code in _WRONG_REGION:
             self._signs_urls = False
-            return self._get_through_s3fs(bucket, key, start, end, effort)
-        raise failure(effort, host_of(signed), response.status, code, text)
+            return self._get_through_s3fs(bucket, key, start, end, retrier)
+        raise failure(retrier, host_of(signed), response.status, code, text)
 
-    def stat(self, url: str, effort: Effort) -> FileInfo | None:
+    def stat(self, url: str, retrier: Retrier) -> FileInfo | None:
         bucket, key = _locate(url)
         if not key:
             return None
         try:
-            head = effort.run(
-                partial(self._client.call, "head_object", effort, Bucket=bucket, Key=key)
+            head = retrier.run(
+                partial(self._client.call, "head_object", retrier, Bucket=bucket, Key=key)
             )
         except NotFoundError:
             return None
         except (DeniedError, RefusedError):
             # The refusal of a HEAD gives no reason, and a GET may even be allowed.
-            with closing(effort.run(partial(self.get, url, 0, 1, effort))) as reply:
+            with closing(retrier.run(partial(self.get, url, 0, 1, retrier))) as reply:
                 if reply.size is None:
                     raise
                 return FileInfo(url, reply.size, reply.version)
         return FileInfo(url, head["ContentLength"], version_of(head.get("ETag", "")))
 
-    def files(self, url: str, effort: Effort, *, deep: bool) -> list[FileInfo]:
+    def files(self, url: str, retrier: Retrier, *, deep: bool) -> list[FileInfo]:
         bucket, key = _locate(url)
         prefix = f"{key}/" if key else ""
         query = {"Bucket": bucket, "Prefix": prefix}
@@ -100,7 +100,7 @@ class S3Backend(Backend):
             query["Delimiter"] = "/"
         found: list[FileInfo] = []
         while True:
-            page = effort.run(partial(self._client.call, "list_objects_v2", effort, **query))
+            page = retrier.run(partial(self._client.call, "list_objects_v2", retrier, **query))
             found += (
                 FileInfo(
                     urls.join(url, entry["Key"][len(prefix) :]),
@@ -114,14 +114,14 @@ class S3Backend(Backend):
                 return found
             query["ContinuationToken"] = page["NextContinuationToken"]
 
-    def hides_absence(self, url: str, effort: Effort) -> bool:
+    def hides_absence(self, url: str, retrier: Retrier) -> bool:
         """S3 says 403 for a missing key to those who may not list. On R2, readers may list."""
         if urls.protocol(url) == "r2":
             return False
         bucket, key = _locate(url)
         query = {"Bucket": bucket, "Prefix": key, "MaxKeys": 1}
         try:
-            page = effort.run(partial(self._client.call, "list_objects_v2", effort, **query))
+            page = retrier.run(partial(self._client.call, "list_objects_v2", retrier, **query))
         except DeniedError:
             return True
         return all(entry["Key"] != key for entry in page.get("Contents", ()))
@@ -130,37 +130,41 @@ class S3Backend(Backend):
         if not _locate(url)[1]:
             raise StorageError(f"Cannot write to {url}: it is a bucket, not a file.")
 
-    def put(self, url: str, file: IO[bytes], size: int, effort: Effort, *, exclusive: bool) -> None:
-        upload = Upload(self._client, *_locate(url), effort)
+    def put(
+        self, url: str, file: IO[bytes], size: int, retrier: Retrier, *, exclusive: bool
+    ) -> None:
+        upload = Upload(self._client, *_locate(url), retrier)
         if exclusive:
             file.seek(0)
             upload.create(url, file.read())
         else:
             upload.replace(file, size)
 
-    def remove(self, url: str, effort: Effort) -> None:
+    def remove(self, url: str, retrier: Retrier) -> None:
         bucket, key = _locate(url)
         with suppress(NotFoundError):
-            effort.run(partial(self._client.call, "delete_object", effort, Bucket=bucket, Key=key))
+            retrier.run(
+                partial(self._client.call, "delete_object", retrier, Bucket=bucket, Key=key)
+            )
 
-    def _signed_url(self, bucket: str, key: str, effort: Effort) -> str:
+    def _signed_url(self, bucket: str, key: str, retrier: Retrier) -> str:
         signed_at, url = self._signed.get((bucket, key), (0.0, ""))
         if not 0 <= time.time() - signed_at < _SIGNATURE_REUSED_SECONDS:
             if self._plain:
                 url = self._plain.sign(bucket, key, _SIGNATURE_VALID_SECONDS)
             else:
-                url = self._client.sign(bucket, key, _SIGNATURE_VALID_SECONDS, effort)
+                url = self._client.sign(bucket, key, _SIGNATURE_VALID_SECONDS, retrier)
             if len(self._signed) > _SIGNATURES_KEPT:
                 self._signed.clear()
             self._signed[bucket, key] = time.time(), url
         return url
 
     def _get_through_s3fs(
-        self, bucket: str, key: str, start: int, end: int | None, effort: Effort
+        self, bucket: str, key: str, start: int, end: int | None, retrier: Retrier
     ) -> Reply:
         wanted = range_header(start, end)
         try:
-            answer = self._client.call("get_object", effort, Bucket=bucket, Key=key, **wanted)
+            answer = self._client.call("get_object", retrier, Bucket=bucket, Key=key, **wanted)
         except RefusedError as error:
             if error.status != 416:
                 raise
@@ -168,11 +172,11 @@ class S3Backend(Backend):
         body, span = answer["Body"], answer.get("ContentRange")
         if start and not (span or "").startswith(f"bytes {start}-"):
             self._client.soon(body.close)
-            raise StorageError(f"Cannot {effort.action}: the server does not serve ranges.")
+            raise StorageError(f"Cannot {retrier.action}: the server does not serve ranges.")
 
         def chunks() -> Iterator[bytes]:
-            while chunk := self._client.wait(partial(body.read, 2**22), effort):
-                effort.counters.add("bytes_fetched", len(chunk))
+            while chunk := self._client.wait(partial(body.read, 2**22), retrier):
+                retrier.counters.add("bytes_fetched", len(chunk))
                 yield chunk
 
         size = int(span.rpartition("/")[2]) if span else answer["ContentLength"]

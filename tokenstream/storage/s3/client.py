@@ -13,7 +13,7 @@ from fsspec.asyn import sync
 from tokenstream.errors import StorageError
 from tokenstream.storage import urls
 from tokenstream.storage.http.client import host_of
-from tokenstream.storage.retry import Effort, Fault, Unreachable, timeout_seconds
+from tokenstream.storage.retry import Fault, Retrier, Unreachable, timeout_seconds
 from tokenstream.storage.s3.errors import failure
 from tokenstream.storage.s3.settings import NO_KEYS, ca_bundle, r2_arguments, s3_arguments
 
@@ -59,7 +59,7 @@ class S3Client:
             or {"proxies", "client_cert"} & set(self._fs.config_kwargs)
         )
 
-    def call(self, method: str, effort: Effort, **parameters: Any) -> Any:
+    def call(self, method: str, retrier: Retrier, **parameters: Any) -> Any:
         async def request() -> Any:
             client = await self._fs.get_s3(parameters["Bucket"])
             operation = client.meta.method_to_api_mapping[method]
@@ -68,28 +68,28 @@ class S3Client:
             extra = {name: value for name, value in extra.items() if name in accepted}
             return await getattr(client, method)(**{**extra, **parameters})
 
-        effort.counters.add("requests")
-        return self.wait(request, effort)
+        retrier.counters.add("requests")
+        return self.wait(request, retrier)
 
-    def sign(self, bucket: str, key: str, seconds: int, effort: Effort) -> str:
+    def sign(self, bucket: str, key: str, seconds: int, retrier: Retrier) -> str:
         async def presign() -> Any:
             client = await self._fs.get_s3(bucket)
             target = {"Bucket": bucket, "Key": key}
             return await client.generate_presigned_url("get_object", target, seconds)
 
-        return str(self.wait(presign, effort))
+        return str(self.wait(presign, retrier))
 
     def soon(self, function: Callable[[], object]) -> None:
         self._fs.loop.call_soon_threadsafe(function)
 
-    def wait(self, work: Callable[[], Awaitable[Any]], effort: Effort) -> Any:
+    def wait(self, work: Callable[[], Awaitable[Any]], retrier: Retrier) -> Any:
         """Run `work` on s3fs's event loop."""
         try:
             return sync(self._fs.loop, work)
         except exceptions.ClientError as error:
             meta, detail = error.response["ResponseMetadata"], error.response.get("Error", {})
             raise failure(
-                effort,
+                retrier,
                 self._host,
                 meta.get("HTTPStatusCode", 0),
                 detail.get("Code") or "",
@@ -98,15 +98,15 @@ class S3Client:
             ) from None
         except exceptions.NoCredentialsError:
             raise StorageError(
-                f"Cannot {effort.action}: no keys are set. {self._keys_remedy}"
+                f"Cannot {retrier.action}: no keys are set. {self._keys_remedy}"
             ) from None
         except exceptions.SSLError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise StorageError(f"Cannot {effort.action}: {urls.scrub(str(error))}") from None
+                raise StorageError(f"Cannot {retrier.action}: {urls.scrub(str(error))}") from None
             raise Unreachable(f"no secure connection to {self._host}") from None
         except (exceptions.EndpointConnectionError, exceptions.ConnectTimeoutError):
             raise Unreachable(f"no connection to {self._host}") from None
         except _BROKEN:
             raise Fault(f"the connection to {self._host} broke or stalled") from None
         except exceptions.BotoCoreError as error:
-            raise StorageError(f"Cannot {effort.action}: {urls.scrub(str(error))}") from None
+            raise StorageError(f"Cannot {retrier.action}: {urls.scrub(str(error))}") from None

@@ -2,7 +2,7 @@
 
 from tokenstream.errors import NotFoundError, StorageError
 from tokenstream.storage import urls
-from tokenstream.storage.retry import DeniedError, Effort, Fault, is_transient
+from tokenstream.storage.retry import DeniedError, Fault, Retrier, is_transient
 
 _TRANSIENT_CODES = {
     "BadDigest",
@@ -25,17 +25,19 @@ class RefusedError(StorageError):
 
 
 def failure(
-    effort: Effort, host: str, status: int, code: str, text: str, retry_after: str | None = None
+    retrier: Retrier, host: str, status: int, code: str, text: str, retry_after: str | None = None
 ) -> Exception:
     code = "" if code.isdecimal() else code
     answer = f"{host} answered {status} {code}".rstrip()
     if is_transient(status) or code in _TRANSIENT_CODES:
         return Fault(answer, retry_after)
-    message = f"Cannot {effort.action}: {answer}" + (f" ({urls.scrub(text)[:200]})" if text else "")
+    message = f"Cannot {retrier.action}: {answer}" + (
+        f" ({urls.scrub(text)[:200]})" if text else ""
+    )
     if code == "NoSuchBucket":
         return StorageError(f"{message}. Check the bucket's name, account and jurisdiction.")
     if status == 404 and code != "NoSuchUpload":
-        return NotFoundError(f"Cannot {effort.action}: it does not exist.")
+        return NotFoundError(f"Cannot {retrier.action}: it does not exist.")
     if status in (401, 403):
         kind = DeniedError if status == 403 and code in ("", "AccessDenied") else StorageError
         return kind(f"{message}. Check the keys, and that they allow this on the bucket.")

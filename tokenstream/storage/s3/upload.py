@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from tokenstream.errors import ExistsError, StorageError
 from tokenstream.runtime.threads import prefetch_map
-from tokenstream.storage.retry import Effort, Fault
+from tokenstream.storage.retry import Fault, Retrier
 from tokenstream.storage.s3.errors import RefusedError
 
 if TYPE_CHECKING:
@@ -29,8 +29,8 @@ def part_size(size: int) -> int:
 
 
 class Upload:
-    def __init__(self, client: "S3Client", bucket: str, key: str, effort: Effort) -> None:
-        self._client, self._effort = client, effort
+    def __init__(self, client: "S3Client", bucket: str, key: str, retrier: Retrier) -> None:
+        self._client, self._retrier = client, retrier
         self._bucket, self._key = bucket, key
 
     def create(self, url: str, data: bytes) -> None:
@@ -47,7 +47,7 @@ class Upload:
                 if claim not in self._call("head_object").get("Metadata", {}).values():
                     raise ExistsError(f"{url} already exists.") from None
 
-        self._effort.run(attempt)
+        self._retrier.run(attempt)
 
     def replace(self, file: IO[bytes], size: int) -> None:
         lock = threading.Lock()
@@ -57,12 +57,12 @@ class Upload:
                 file.seek(start)
                 data = file.read(length)
             if len(data) != min(length, size - start):
-                raise StorageError(f"Cannot {self._effort.action}: it was discarded meanwhile.")
+                raise StorageError(f"Cannot {self._retrier.action}: it was discarded meanwhile.")
             return data
 
         if size <= PART_SIZE:
             data = read_part(0, size)
-            self._effort.run(lambda: self._send("put_object", data))
+            self._retrier.run(lambda: self._send("put_object", data))
             return
         for restarts_left in reversed(range(_RESTARTS)):
             try:
@@ -75,7 +75,7 @@ class Upload:
         self._abort_leftovers()
 
     def _in_parts(self, read_part: Callable[[int, int], bytes], size: int) -> None:
-        run = self._effort.run
+        run = self._retrier.run
         length = part_size(size)
         upload_id = run(lambda: self._call("create_multipart_upload"))["UploadId"]
 
@@ -104,7 +104,7 @@ class Upload:
         """Free the parts that a killed writer left under this name: they cost, and never show."""
         with suppress(Fault, StorageError):
             found = self._client.call(
-                "list_multipart_uploads", self._effort, Bucket=self._bucket, Prefix=self._key
+                "list_multipart_uploads", self._retrier, Bucket=self._bucket, Prefix=self._key
             )
             for upload in found.get("Uploads", ()):
                 if upload["Key"] == self._key:
@@ -116,5 +116,5 @@ class Upload:
 
     def _call(self, method: str, **parameters: Any) -> Any:
         return self._client.call(
-            method, self._effort, Bucket=self._bucket, Key=self._key, **parameters
+            method, self._retrier, Bucket=self._bucket, Key=self._key, **parameters
         )

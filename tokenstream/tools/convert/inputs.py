@@ -26,7 +26,7 @@ Items = Sequence[Shard | FileInfo]
 class Sample(NamedTuple):
     key: str
     members: dict[str, bytes]
-    where: str
+    label: str
 
 
 class Document(NamedTuple):
@@ -34,7 +34,7 @@ class Document(NamedTuple):
     tokens: NDArray[Any]
     mask: NDArray[Any] | None
     meta: dict[str, Any]
-    where: str
+    label: str
 
 
 class Samples:
@@ -48,14 +48,14 @@ class Samples:
     def __iter__(self) -> Iterator[Sample]:
         file_keys, keeps = FileKeys(), self._keeps
         for item in self._items:
-            where, entry = urls.redact(item.url), item.entry if isinstance(item, Shard) else None
+            label, entry = urls.redact(item.url), item.entry if isinstance(item, Shard) else None
             stream = SampleStream(self._storage, item.url, entry)
             for key, found in stream:
                 parts = [(extension, 0, member.data) for extension, member in found.items()]
-                if not keeps or keeps.keeps(key, describe(key, parts, where).meta or {}, where):
+                if not keeps or keeps.keeps(key, describe(key, parts, label).meta or {}, label):
                     key = file_keys.key_for(urls.name(item.url)) if stream.is_lone_file else key
                     self.count += 1
-                    yield Sample(key, {extension: data for extension, _, data in parts}, where)
+                    yield Sample(key, {extension: data for extension, _, data in parts}, label)
             self.metadata = stream.metadata if len(self._items) == 1 and not keeps else None
 
 
@@ -71,37 +71,37 @@ class DocumentReader:
 
     def documents(self, sample: Sample) -> Iterator[Document]:
         """A packed row holds several documents, and so does a token file's batch."""
-        key, where = sample.key, sample.where
+        key, label = sample.key, sample.label
         arrays: dict[str, NDArray[Any]] = {}
         for extension, data in sample.members.items():
-            what = f"{where}: {key + '.' + extension!r}"
+            what = f"{label}: {key + '.' + extension!r}"
             arrays = load_fields(extension, data, what, self.profile) | arrays
         tokens, mask = arrays.get(self.field), arrays.get(self.mask_field or "")
         if tokens is None and self.skip_missing:
             return
         if tokens is None:
             raise DataError(
-                f"{where}: the sample {key!r} has no array {self.field!r} of numbers. "
+                f"{label}: the sample {key!r} has no array {self.field!r} of numbers. "
                 "To pass over such samples, use Source(..., skip_missing=True)."
             )
         meta = self._meta(sample, arrays)
         if self.prepacked:
             if (lengths := arrays.get(layouts.PACKED_LENGTHS)) is not None:
-                check_lengths(lengths, tokens.shape[-1], key, where)
+                check_lengths(lengths, tokens.shape[-1], key, label)
             ends = document_ends(tokens.T, lengths, self.boundary_id)
             for number, (start, end) in enumerate(pairwise([0, *ends])):
                 part = None if mask is None else mask[..., start:end]
-                yield Document(f"{key}-{number}", tokens[..., start:end], part, meta, where)
+                yield Document(f"{key}-{number}", tokens[..., start:end], part, meta, label)
         elif layouts.has_batch_axis(tokens.shape, meta, self.batch_axis):
             meta = layouts.item_meta(meta)
             for number, item in enumerate(tokens):
                 part = mask[number] if mask is not None and mask.shape == tokens.shape else mask
-                yield Document(f"{key}-{number}", item, part, meta, where)
+                yield Document(f"{key}-{number}", item, part, meta, label)
         else:
-            yield Document(key, tokens, mask, meta, where)
+            yield Document(key, tokens, mask, meta, label)
 
     def _meta(self, sample: Sample, arrays: dict[str, NDArray[Any]]) -> dict[str, Any]:
         carriers = {e: data for e, data in sample.members.items() if re.search("(?i)npz|json", e)}
-        meta = members.decode_sample(sample.key, carriers, sample.where, self.profile)["meta"]
+        meta = members.decode_sample(sample.key, carriers, sample.label, self.profile)["meta"]
         taken = (self.field, self.mask_field, layouts.PACKED_LENGTHS if self.prepacked else None)
         return {n: value for n, value in meta.items() if n not in taken or n not in arrays}

@@ -14,13 +14,14 @@ from tokenstream.catalog.catalog import Catalog, open_catalog, suited_to
 from tokenstream.catalog.listing import Shard, list_source, shared_info, stored_size, unlisted_files
 from tokenstream.catalog.source import Location, Source, SourceSpec, source_spec
 from tokenstream.errors import DataError
+from tokenstream.formats import layouts
 from tokenstream.formats.bf16.container import Profile
 from tokenstream.formats.index.manifest import content_digest, digest
 from tokenstream.formats.samples.encode import TOKENS
 from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.storage import FileInfo, Storage, urls
-from tokenstream.tokens.spec import PackOptions, field_summaries, settle
+from tokenstream.tokens.spec import PackOptions, field_summaries, resolve
 from tokenstream.tools.convert.inputs import DocumentReader, Items
 from tokenstream.tools.convert.tasks import Converter
 from tokenstream.writers.jobs import Job, Result, Task
@@ -167,9 +168,9 @@ def _reader(
             catalog = open_catalog([item.url], storage, progress=progress)
         if len(catalog.run_shard) and spec.field in (None, *field_summaries(catalog)):
             break
-    reading = settle(spec, catalog, PackOptions(1, eos_id=None, bos_id=None))
+    reading = resolve(spec, catalog, PackOptions(1, eos_id=None, bos_id=None))
     prepacked = reading.packing == "prepacked"
-    kept = (reading.field, spec.mask_field, "lengths" if prepacked else None)
+    kept = (reading.field, spec.mask_field, layouts.PACKED_LENGTHS if prepacked else None)
     fields = field_summaries(catalog)
     if others := [name for name in fields if name not in kept and not fields[name][0]["json"]]:
         _log.warning("Converting %r, and leaving out the arrays %s.", reading.field, others)

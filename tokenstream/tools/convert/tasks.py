@@ -10,6 +10,7 @@ import numpy as np
 from tokenstream.catalog.filters import Filter
 from tokenstream.catalog.scanning import scan
 from tokenstream.errors import DataError
+from tokenstream.formats import layouts
 from tokenstream.formats.index.manifest import ShardEntry, index_name
 from tokenstream.formats.samples.encode import (
     EncodedSample,
@@ -99,7 +100,7 @@ class Converter:
             for document in self.reader.documents(sample):
                 if document.mask is not None and self.layout != "tokens":
                     raise DataError(
-                        f"{document.where}: {document.key!r} has a loss mask, which the layout "
+                        f"{document.label}: {document.key!r} has a loss mask, which the layout "
                         f"{self.layout!r} cannot hold. Use the layout 'tokens', or drop the masks "
                         "with Source(..., mask_field=None)."
                     )
@@ -117,7 +118,9 @@ class Converter:
                 if video_id in seen:
                     raise ValueError(f"the segments of the video {video_id!r} are not neighbours")
                 seen.add(video_id)
-                segments = [{**document.meta, "xcodec2": document.tokens} for document in group]
+                segments = [
+                    {**document.meta, layouts.CODEC_FIELD: document.tokens} for document in group
+                ]
                 language = segments[0].get("language") or segments[0].get("lang") or "und"
                 video = CodecLayout().video(video_id, segments, str(language))
                 videos.append(video.entry)
@@ -141,13 +144,13 @@ class Converter:
 
 
 def _video_id(document: Document) -> str:
-    return str(document.meta.get("video_id", document.key.replace("/", "_")))
+    return str(document.meta.get(layouts.VIDEO_ID, document.key.replace("/", "_")))
 
 
 def _one_row(document: Document) -> Any:
     if document.tokens.size != document.tokens.shape[-1]:
         raise DataError(
-            f"{document.where}: {document.key!r} has the shape {document.tokens.shape}, and a "
+            f"{document.label}: {document.key!r} has the shape {document.tokens.shape}, and a "
             "packed row has one axis. Use the layout 'tokens', and pack with PackedDataset."
         )
     return document.tokens.reshape(-1)

@@ -10,11 +10,11 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from tokenstream.audio.decode import shortfall
 from tokenstream.audio.nemo.files import CorpusFiles, loose_url
 from tokenstream.audio.nemo.manifest import Line, json_line, transcript
 from tokenstream.audio.nemo.pairing import Pairing
 from tokenstream.errors import DataError
-from tokenstream.formats import audio
 from tokenstream.storage import Storage, urls
 from tokenstream.tools.repack.sources import Contents, Copy, Recording
 
@@ -181,7 +181,7 @@ class RepackPlan:
         seconds = stored.recording.seconds
         duration = line.duration
         if not fault and seconds is not None:
-            fault = audio.shortfall(seconds, line.offset, duration)
+            fault = shortfall(seconds, line.offset, duration)
             duration = duration or round(seconds - line.offset, 6)
         if fault or not duration:
             cause = fault or "the line has no duration, and soundfile cannot read the file's"

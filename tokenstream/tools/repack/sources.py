@@ -103,7 +103,7 @@ def _list_by_streaming(storage: Storage, url: str) -> Contents:
             if member_kind == "file" and not is_passed_over(name):
                 recordings.append(_probe(name, offset, len(data), io.BytesIO(data)))
     except DamagedError as error:
-        return Contents(recordings, kind != "tar", str(error).partition(". Restore")[0])
+        return Contents(recordings, kind != "tar", error.cause or str(error))
     return Contents(recordings, kind != "tar")
 
 

@@ -13,7 +13,7 @@ from tokenstream.formats.index.manifest import Manifest, digest
 from tokenstream.formats.samples.encode import TOKENS
 from tokenstream.runtime.processes import FanOut
 from tokenstream.storage import Storage, urls
-from tokenstream.text.examples import DOCUMENT, ExampleMaker, Tally
+from tokenstream.text.examples import DOCUMENT, ExampleCounts, ExampleMaker
 from tokenstream.text.files import read_options
 from tokenstream.text.template import choose_template
 from tokenstream.text.tokenizer import load_tokenizer
@@ -155,7 +155,7 @@ def _up_to_date(
     raise job.folder.refusal(f"already holds a data set, which {cause}")
 
 
-def _report_left_out(tally: Tally) -> None:
+def _report_left_out(tally: ExampleCounts) -> None:
     if tally.empty_records:
         log.warning(
             "Records left out with nothing to learn from: %s. The first: %s.",

@@ -9,7 +9,7 @@ from tokenstream.formats.index.manifest import ShardEntry, digest
 from tokenstream.formats.samples.encode import encode_tokens
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.storage import Storage, urls
-from tokenstream.text.examples import Example, ExampleMaker, Tally
+from tokenstream.text.examples import Example, ExampleCounts, ExampleMaker
 from tokenstream.tools.tokenize import shuffle
 from tokenstream.tools.tokenize.tasks import FileInput, Files, Parcel, RecordInput, task_size
 from tokenstream.writers.jobs import Job, Result, Task
@@ -48,20 +48,22 @@ def write_shards(
     *,
     seed: int | None,
     progress: bool,
-) -> tuple[list[ShardEntry], Tally]:
+) -> tuple[list[ShardEntry], ExampleCounts]:
     """Tokenize `source`, and shuffle it if there is a `seed`."""
-    so_far = Tally()  # Adding to it raises as soon as two results do not go together.
+    so_far = ExampleCounts()  # Adding to it raises as soon as two results do not go together.
     with progress_bar("Tokenizing", source.total, show=progress) as advance:
         results = job.run(
             "tokenize",
             partial(_tokenize, maker, destination, seed),
             source.tasks(destination.shard_size),
             advance,
-            check=lambda result: so_far.add(Tally(**result["tally"])),
+            check=lambda result: so_far.add(ExampleCounts(**result["tally"])),
         )
-    tally = Tally()  # Summed again in task order, so that it does not depend on the workers.
+    tally = (
+        ExampleCounts()
+    )  # Summed again in task order, so that it does not depend on the workers.
     for result in results:
-        tally.add(Tally(**result["tally"]))
+        tally.add(ExampleCounts(**result["tally"]))
     if seed is not None and tally.samples:
         results = _shuffle(job, results, destination, source.digest(), progress)
     shards = [shard for result in results for shard in result.get("shards", [])]
@@ -92,7 +94,7 @@ def _tokenize(
     number: int,
     work: Files | Parcel,
 ) -> Result:
-    tally = Tally()
+    tally = ExampleCounts()
     examples = maker.examples(work.records(destination.storage, maker.options), tally)
     if seed is None:
         result: Result = {"shards": destination.write(number, examples)}

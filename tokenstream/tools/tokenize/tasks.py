@@ -106,7 +106,7 @@ class RecordInput:
         self._records = records
         self._options = options
         self._digest: str | None = None
-        label = records.name if isinstance(records, FileRecords) else "The input"
+        label = records.label if isinstance(records, FileRecords) else "The input"
         self._naming = _Naming(label, key_prefix="")
         self.can_repeat = not isinstance(records, Iterator | FileRecords)
         try:

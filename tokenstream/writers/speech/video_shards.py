@@ -19,7 +19,7 @@ import numpy as np
 from tokenstream.arguments import whole_number
 from tokenstream.catalog.listing import read_manifest
 from tokenstream.errors import ExistsError
-from tokenstream.formats import npy
+from tokenstream.formats import layouts, npy
 from tokenstream.formats.samples.decode import META_ARRAYS
 from tokenstream.formats.samples.encode import EncodedSample, check_key, dump_json, encode_members
 from tokenstream.storage import Storage, urls
@@ -51,7 +51,7 @@ class CodecShardWriter:
         url: str | os.PathLike[str],
         *,
         videos_per_shard: int = 100,
-        field: str = "xcodec2",
+        field: str = layouts.CODEC_FIELD,
         codecs: Sequence[str] = ("xcodec2_fast",),
         sample_rate: int = 16_000,
         frame_rate: float = 50.0,
@@ -164,7 +164,7 @@ class Video(NamedTuple):
 
 @dataclass(frozen=True)
 class CodecLayout:
-    field: str = "xcodec2"
+    field: str = layouts.CODEC_FIELD
     codecs: tuple[str, ...] = ("xcodec2_fast",)
     sample_rate: int = 16_000
     frame_rate: float = 50.0

@@ -1,3 +1,0 @@
-from tokenstream.storage.urls import cut_chain, scrub
-
-__all__ = ["cut_chain", "scrub"]
