@@ -27,6 +27,9 @@ def write(
     meta: Annotated[
         list[str] | None, Option(metavar="NAME", help="A column to keep as metadata. Repeatable.")
     ] = None,
+    key_column: Annotated[
+        str | None, Option(metavar="NAME", help="The column that holds each sample's key.")
+    ] = None,
     chat_template: Annotated[
         str | None,
         Option(metavar="FILE", help="A Jinja file, 'plain' or 'none'. [default: the tokenizer's]"),
@@ -42,6 +45,13 @@ def write(
     ] = None,
     encoding: Annotated[
         str | None, Option(metavar="NAME", help="For files that are neither UTF-8 nor UTF-16.")
+    ] = None,
+    delimiter: Annotated[
+        str | None, Option(metavar="CHARACTER|tab", help="What stands between a table's columns.")
+    ] = None,
+    quoting: Annotated[
+        str | None,
+        Option(metavar="csv|none", help="Whether quotation marks enclose cells, or are text."),
     ] = None,
     on_error: Annotated[
         str, Option(metavar="raise|skip", help="What to do with a record of the wrong shape.")
@@ -71,11 +81,14 @@ def write(
         tokenizer=tokenizer,
         columns=options.key_values(column, "--column"),
         meta=meta or (),
+        key_column=key_column,
         chat_template=chat_template,
         split=split,
         separator=separator,
         input_format=input_format,
         encoding=encoding,
+        delimiter=delimiter,
+        quoting=quoting,
         on_error=on_error,
         shuffle=shuffle,
         seed=seed,

@@ -5,7 +5,7 @@ import json
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import chain, groupby
 from typing import Any
 
@@ -18,6 +18,8 @@ from tokenstream.text.records import check_columns
 
 _INPUT_FORMATS = ("text", "json", "csv", "parquet")
 _SPLITS = ("file", "paragraph", "line")
+_QUOTINGS = ("csv", "none")
+_NOTED_IF_GIVEN = ("key_column", "delimiter", "quoting")
 _MAX_DOCUMENT_CHARACTERS = 100_000_000
 _HEAD_BYTES = 1024
 _NOT_UTF8 = "Save the file as UTF-8, or name its encoding, as in encoding='cp1252' (--encoding)."
@@ -38,6 +40,14 @@ class ReadOptions:
     encoding: str | None
     split: str
     separator: str | None
+    key_column: str | None = None
+    delimiter: str | None = None
+    quoting: str | None = None
+
+    def identity(self) -> dict[str, Any]:
+        """What a data set notes of them. One of release 0.1 has no entry for the last three."""
+        unset = [name for name in _NOTED_IF_GIVEN if getattr(self, name) is None]
+        return {name: value for name, value in asdict(self).items() if name not in unset}
 
 
 def read_options(
@@ -47,6 +57,10 @@ def read_options(
     encoding: str | None,
     split: str,
     separator: str | None,
+    *,
+    key_column: str | None = None,
+    delimiter: str | None = None,
+    quoting: str | None = None,
 ) -> ReadOptions:
     """The options, checked and in one spelling."""
     input_format = _BY_EXTENSION.get(str(input_format), input_format)
@@ -56,6 +70,12 @@ def read_options(
         raise ValueError(f"split must be one of {_SPLITS}, not {split!r}")
     if separator is not None and (not separator or split != "file"):
         raise ValueError("separator must hold some text, and cannot be combined with split")
+    if delimiter in ("tab", "\\t"):  # A real tab is hard to type in a shell.
+        delimiter = "\t"
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise ValueError(f"delimiter must be one character, or 'tab', not {delimiter!r}")
+    if quoting not in (None, *_QUOTINGS):
+        raise ValueError(f"quoting must be one of {_QUOTINGS}, not {quoting!r}")
     try:
         encoding = encoding and codecs.lookup(encoding).name
     except LookupError:
@@ -67,6 +87,9 @@ def read_options(
         encoding=encoding,
         split=split,
         separator=separator,
+        key_column=key_column,
+        delimiter=delimiter,
+        quoting=quoting,
     )
 
 

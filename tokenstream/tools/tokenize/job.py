@@ -48,11 +48,14 @@ def tokenize(
     tokenizer: Any,
     columns: Mapping[str, str] | None = None,
     meta: str | Sequence[str] = (),
+    key_column: str | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     split: str = "file",
     separator: str | None = None,
     input_format: str | None = None,
     encoding: str | None = None,
+    delimiter: str | None = None,
+    quoting: str | None = None,
     on_error: str = "raise",
     shuffle: bool = False,
     seed: int = 0,
@@ -76,11 +79,14 @@ def tokenize(
         columns: The column for each part of a record where the usual names do not fit, such as
             {"text": "body"} or {"prompt": "q", "completion": "a"}.
         meta: Columns to keep as each sample's metadata.
+        key_column: The column that holds each sample's key, which decides its side of a split.
         chat_template: In place of the tokenizer's: Jinja text, a file of it, "plain" or "none".
         split: What makes one document in a text file: the "file", a "paragraph" or a "line".
         separator: Or the text between documents, such as "<|endoftext|>".
         input_format: "text", "json", "csv" or "parquet", where a file's name misleads.
         encoding: For files that are neither UTF-8 nor UTF-16.
+        delimiter: The character between a table's columns, where it cannot be told.
+        quoting: "csv" if quotation marks enclose a table's cells, "none" if they are only text.
         on_error: "skip" leaves out and counts records that have the wrong shape.
         shuffle: Store the samples in a random order, fixed by `seed`.
         overwrite: Replace a data set that was made from other inputs or options.
@@ -89,7 +95,17 @@ def tokenize(
     fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
     job = Job(storage, urls.normalize(out), fan_out)
     destination = Destination(storage, job.url, format, check_options(format, shard_size))
-    reading = read_options(columns, meta, input_format, encoding, split, separator)
+    reading = read_options(
+        columns=columns,
+        meta=meta,
+        key_column=key_column,
+        input_format=input_format,
+        encoding=encoding,
+        delimiter=delimiter,
+        quoting=quoting,
+        split=split,
+        separator=separator,
+    )
     if on_error not in ("raise", "skip"):
         raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}")
     order = whole_number(seed, "seed") if shuffle else None
@@ -97,7 +113,7 @@ def tokenize(
     loaded = load_tokenizer(tokenizer)
     template = choose_template(chat_template, loaded)
     options = {
-        **asdict(reading),
+        **reading.identity(),
         "tokenizer": loaded.digest,
         "chat_template": template and digest(template.sources),
         "on_error": on_error,
@@ -142,7 +158,8 @@ def _up_to_date(
         return None
     note = manifest.info["tokenize"]
     check_version(f"The tokenize note in {urls.redact(job.url)}", note.get("version"), _VERSION)
-    if changed := [name for name in options if note["options"].get(name) != options[name]]:
+    stored = note["options"]
+    if changed := [name for name in options | stored if stored.get(name) != options.get(name)]:
         cause = f"was written with another {' and '.join(changed)}"
     elif missing := job.missing_from(manifest):
         cause = f"has lost or altered {missing[0]}"
