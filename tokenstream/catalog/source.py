@@ -1,9 +1,10 @@
 """Sources and mixtures: descriptions of what to read. They do no I/O."""
 
 import copy
+import logging
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -15,6 +16,20 @@ from tokenstream.storage import urls
 Url = str | os.PathLike[str]
 Location = Url | Iterable[Url]
 SpecialId = int | Literal["auto"] | None
+
+# With their defaults.
+_TOKEN_OPTIONS = {
+    "field": None,
+    "mask_field": "loss_mask",
+    "skip_missing": False,
+    "token_offset": 0,
+    "eos_id": "auto",
+    "bos_id": "auto",
+    "codebooks": None,
+    "codebook_offsets": 0,
+    "batch_axis": None,
+}
+_log = logging.getLogger("tokenstream")
 
 
 def location_urls(location: Location) -> tuple[str, ...]:
@@ -51,6 +66,19 @@ class SourceSpec:
     codebook_offsets: int | tuple[int, ...]
     batch_axis: bool | None
     storage_options: dict[str, Any]
+
+    def warn_of_unused(self, reader_name: str, used: Collection[str] = ()) -> None:
+        """Name each option for reading tokens that was given, and is not among `used`."""
+        unused = [
+            name
+            for name, default in _TOKEN_OPTIONS.items()
+            if name not in used and getattr(self, name) != default
+        ]
+        if unused:
+            _log.warning(
+                "%s: %s does not use the Source's %s. Only PackedDataset does.",
+                *(self.name, reader_name, ", ".join(unused)),
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

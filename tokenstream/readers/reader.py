@@ -80,7 +80,9 @@ class Reader(Generic[T]):
 
     def state_at(self, position: Position) -> dict[str, Any]:
         self.ranks(need_rank=False)
-        return State(position, self.stream.lanes, self.stream.identity()).to_dict()
+        stream = self.stream
+        state = State(position, stream.identity(), stream.lanes, stream.order, stream.notes())
+        return state.to_dict()
 
     def load_state(self, saved: Mapping[str, Any]) -> Position:
         """Take up the stream that a state names, and return its position; or change nothing."""

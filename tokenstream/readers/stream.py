@@ -22,16 +22,18 @@ class Stream(ABC, Generic[T]):
     Attributes:
         rows: How many an epoch has.
         lanes: How many stretches of the epoch are read side by side.
+        order: The version of the plans that give the rows.
         snapshots: For each source, the shards that it is read from; None if they cannot change.
     """
 
     rows: int
     lanes: int
+    order: int = 1
     snapshots: Sequence[Snapshot | None]
 
     @abstractmethod
     def identity(self) -> Identity:
-        """All that fixes the rows besides the lanes: options, and each source's digest."""
+        """The options, and each source's digest. Its keys are fixed: see `plan/position.py`."""
 
     @abstractmethod
     def batches(self, epoch: int, steps: Steps) -> Generator[T, None, None]:
@@ -52,6 +54,10 @@ class Stream(ABC, Generic[T]):
     @abstractmethod
     def stats(self, counts: dict[str, float]) -> dict[str, float]:
         """`counts`, with this kind's own totals and ratios."""
+
+    def notes(self) -> dict[str, Any]:
+        """Plain data for a state to carry besides the identity. `ordered_as` gets it back."""
+        return {}
 
     def advice(self, ranks: Ranks) -> str | None:
         """A warning, where these ranks would read this stream wastefully."""
