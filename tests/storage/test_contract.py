@@ -117,6 +117,21 @@ def test_a_file_appears_only_when_committed(writable):
     assert storage.list(folder) == []
 
 
+def test_a_copy_replaces_its_target_and_outlives_its_source(writable, tmp_path):
+    storage, folder = writable
+    source, target = f"{folder}/b c+é%20.tar", f"{folder}/sub/target"
+    storage.write(source, b"new")
+    storage.write(target, b"older")
+    for _ in range(2):
+        storage.copy(source, target)
+    storage.remove(source)
+    with pytest.raises(NotFoundError, match="b c"):
+        storage.copy(source, target)
+    storage.copy(target, str(tmp_path / "here"))
+    storage.copy(str(tmp_path / "here"), f"{folder}/back")
+    assert [storage.read(file.url) for file in storage.list(folder)] == [b"new", b"new"]
+
+
 def test_an_exclusive_write_replaces_nothing(writable):
     storage, folder = writable
     storage.write(f"{folder}/claim", b"first", exclusive=True)

@@ -72,6 +72,10 @@ class Backend(ABC):
         """Store all of `file` under `url`, or nothing."""
         self.check_writable(url)
 
+    def copy(self, source: str, target: str, retrier: Retrier) -> bool:
+        """Copy on the server, all or nothing. False where it cannot."""
+        return False
+
     def remove(self, url: str, retrier: Retrier) -> None:
         self.check_writable(url)
 

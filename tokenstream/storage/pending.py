@@ -143,6 +143,23 @@ class SpooledFile(PendingFile):
         )
 
 
+def link(source: str, target: str) -> bool:
+    """Make `target` a second name of `source`, in one step. False where that cannot be done."""
+    folder, name = os.path.split(target)
+    partial = os.path.join(folder, partial_name(name, _HOST_TAG))
+    try:
+        os.makedirs(folder, exist_ok=True)
+        os.link(os.path.realpath(source), partial)
+        os.replace(partial, target)
+    except OSError:
+        return False
+    finally:
+        with suppress(OSError):
+            os.unlink(partial)  # A rename keeps both names when they are one file already.
+    _sync_folder(folder)
+    return True
+
+
 def _write_all(file: IO[bytes], data: bytes | bytearray | memoryview) -> int:
     view = memoryview(data)
     rest = view.cast("B") if view.nbytes else memoryview(b"")

@@ -1,28 +1,19 @@
 """The one door through which tokenstream reads and writes URLs."""
 
 import io
-import os
-import re
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Mapping
 from functools import partial
-from typing import IO, Any, BinaryIO, TypeVar, overload
+from typing import Any, BinaryIO, TypeVar, overload
 
-from tokenstream.errors import DamagedError, NotFoundError, TokenstreamError
+from tokenstream.errors import DamagedError, NotFoundError
 from tokenstream.runtime.counters import Counters
-from tokenstream.storage import local, registry, urls
-from tokenstream.storage.backend import Backend, FileInfo, PendingFile
+from tokenstream.storage import local, pending, urls
+from tokenstream.storage.backend import FileInfo, PendingFile
 from tokenstream.storage.cache.ranges import Cache
-from tokenstream.storage.download import Download, RangeFile
+from tokenstream.storage.download import RangeFile
 from tokenstream.storage.pending import LocalFile, SpooledFile
-from tokenstream.storage.retry import (
-    WRONG_BYTES_TRIES,
-    DeniedError,
-    Retrier,
-    refetch_on_damage,
-    timeout_seconds,
-)
-from tokenstream.storage.urls import cut_chain, scrub
+from tokenstream.storage.remote import Remote
+from tokenstream.storage.retry import WRONG_BYTES_TRIES, refetch_on_damage, timeout_seconds
 
 T = TypeVar("T")
 Files = list[FileInfo]
@@ -43,14 +34,9 @@ class Storage:
     ) -> None:
         if not isinstance(storage_options, Mapping | None):
             raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
-        self._options = dict(storage_options or {})
         self.counters = counters or Counters()
         self.cache = Cache()
-        self._backends: dict[tuple[int, str], Backend] = {}
-        self._known_servers: set[str] = set()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_backends": {}, "_known_servers": self._known_servers.copy()}
+        self._remote = Remote(storage_options or {}, self.counters)
 
     @overload
     def read(self, url: str) -> bytes: ...
@@ -64,15 +50,7 @@ class Storage:
             data = local.read(_path(url))
             self._count(len(data))
             return parse(data)
-        with self._remote("read", url) as (backend, url, retrier):
-            try:
-                return self._fetch(
-                    url, lambda: Download(backend, url, retrier).read(0, None), parse
-                )
-            except DeniedError as error:
-                if not backend.hides_absence(url, retrier):
-                    raise
-                raise NotFoundError(f"{error} A missing file gets the same answer.") from None
+        return self._fetch(url, partial(self._remote.read, url), parse)
 
     def read_range(
         self,
@@ -115,10 +93,8 @@ class Storage:
             return parse(self._read_local(url, start, end, object_size, local.take_bytes))
 
         def fetch() -> bytes:
-            with self._remote("read", url) as (backend, normal, retrier):
-                download = Download(backend, normal, retrier)
-                data = download.read(start, end) if end > start else b""
-            _check_size(url, len(data), start, end, size=download.size, expected=object_size)
+            data, size = self._remote.read_range(url, start, end)
+            _check_size(url, len(data), start, end, size=size, expected=object_size)
             return data
 
         if cache_key is None or not self.cache.limit:
@@ -161,8 +137,7 @@ class Storage:
                 self._count(len(chunk))
                 yield chunk
         else:
-            with self._remote("read", url) as (backend, url, retrier):
-                yield from Download(backend, url, retrier).stream(start)
+            yield from self._remote.stream(url, start)
 
     def open(self, url: str, *, offset: int = 0, size: int | None = None) -> BinaryIO:
         """A seekable, buffered, read-only file: the object, or `size` bytes of it from `offset`."""
@@ -174,8 +149,7 @@ class Storage:
         def read_range(start: int, end: int) -> bytes:
             if urls.is_local(url):
                 return self.read_range(url, start, end, object_size=info.size)
-            with self._remote("read", url) as (backend, normal, retrier):
-                data = Download(backend, normal, retrier, info).read(start, end)
+            data, _ = self._remote.read_range(url, start, end, info)
             _check_size(url, len(data), start, end, size=None, expected=None)
             return data
 
@@ -188,46 +162,18 @@ class Storage:
 
     def stat(self, url: str) -> FileInfo | None:
         """None when there is no such file, as for a folder."""
-        if urls.is_local(url):
-            return local.stat(_path(url))
-        with self._remote("read", url) as (backend, url, retrier):
-            try:
-                return backend.stat(url, retrier)
-            except DeniedError:
-                if backend.hides_absence(url, retrier):
-                    return None
-                raise
+        return local.stat(_path(url)) if urls.is_local(url) else self._remote.stat(url)
 
     def list(self, url: str) -> Files:
         """The files at any depth below a folder, sorted by URL. Empty when it is absent."""
         if urls.is_local(url):
             return local.list_files(urls.normalize(url))
-        with self._remote("list", url) as (backend, url, retrier):
-            return sorted(backend.files(url, retrier, deep=True))
+        return self._remote.list_files(url)
 
     def glob(self, pattern: str) -> Files:
         if urls.is_local(pattern):
             return local.glob(urls.normalize(pattern))
-        from fsspec.utils import glob_translate
-
-        folder = pattern = urls.normalize(pattern)
-        while urls.has_glob(folder):
-            if urls.parent(folder) == folder:
-                raise ValueError(f"{urls.redact(pattern)} has a wildcard in its bucket or host.")
-            folder = urls.parent(folder)
-        if folder == pattern:
-            return [info] if (info := self.stat(pattern)) else []
-        wanted = urls.relative(pattern, folder)
-        matches = re.compile(glob_translate(wanted)).match
-        with self._remote("list", folder) as (backend, folder, retrier):
-            found = backend.files(folder, retrier, deep="/" in wanted or "**" in wanted)
-        hidden_too = urls.name(pattern).startswith(".")
-        return sorted(
-            info
-            for info in found
-            if matches(urls.relative(info.url, folder))
-            and (hidden_too or not urls.name(info.url).startswith("."))
-        )
+        return self._remote.glob(pattern)
 
     def write(self, url: str, data: bytes, *, exclusive: bool = False) -> None:
         """Store `data` whole or not at all. With `exclusive`, an existing file is an error."""
@@ -235,47 +181,34 @@ class Storage:
             with LocalFile(_path(url), exclusive=exclusive) as file:
                 file.write(data)
         else:
-            self._upload(url, io.BytesIO(data), memoryview(data).nbytes, exclusive=exclusive)
+            self._remote.upload(url, io.BytesIO(data), memoryview(data).nbytes, exclusive=exclusive)
 
     def create(self, url: str) -> PendingFile:
         if urls.is_local(url):
             return LocalFile(_path(url))
-        with self._remote("write", url) as (backend, url, _):
-            backend.check_writable(url)
-        return SpooledFile(urls.redact(url), partial(self._upload, url))
+        self._remote.check_writable(url)
+        return SpooledFile(urls.redact(url), partial(self._remote.upload, url))
+
+    def copy(self, source: str, target: str) -> None:
+        """Replace `target` with the bytes of `source`, whole or not at all.
+
+        No data moves where a disk can link the two names, or a bucket can copy for us.
+        """
+        if urls.is_local(source) and urls.is_local(target):
+            is_done = pending.link(_path(source), _path(target))
+        else:
+            is_done = self._remote.copy(source, target)
+        if not is_done:
+            with self.create(target) as file:
+                for chunk in self.stream(source):
+                    file.write(chunk)
 
     def remove(self, url: str) -> None:
         """A missing file is fine."""
         if urls.is_local(url):
             local.remove(_path(url))
         else:
-            with self._remote("remove", url) as (backend, url, retrier):
-                backend.remove(url, retrier)
-
-    def _upload(self, url: str, file: IO[bytes], size: int, *, exclusive: bool = False) -> None:
-        with self._remote("write", url) as (backend, url, retrier):
-            backend.check_writable(url)
-            backend.put(url, file, size, retrier, exclusive=exclusive)
-
-    @contextmanager
-    def _remote(self, verb: str, url: str) -> Iterator[tuple[Backend, str, Retrier]]:
-        url = urls.normalize(url)
-        shown = urls.redact(url)
-        server = "/".join(shown.split("/")[:3])
-        retrier = Retrier(f"{verb} {shown}", self.counters, known=server in self._known_servers)
-        try:
-            key = (os.getpid(), urls.protocol(url) + ("::" if "::" in url else ""))
-            if key not in self._backends:
-                self._backends[key] = registry.backend_for(url, self._options)
-            yield self._backends[key], url, retrier
-        except (TokenstreamError, ValueError, TypeError) as error:
-            if len(error.args) == 1:
-                error.args = (scrub(str(error), self._options),)
-            cut_chain(error)
-            raise
-        finally:
-            if retrier.known:
-                self._known_servers.add(server)
+            self._remote.remove(url)
 
     def _read_local(
         self,

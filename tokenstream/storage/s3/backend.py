@@ -140,6 +140,16 @@ class S3Backend(Backend):
         else:
             upload.replace(file, size)
 
+    def copy(self, source: str, target: str, retrier: Retrier) -> bool:
+        info = self.stat(source, retrier)
+        if info is None:
+            raise NotFoundError(f"{source} does not exist.")
+        try:
+            Upload(self._client, *_locate(target), retrier).copy(*_locate(source), info.size)
+        except (DeniedError, RefusedError):
+            return False  # Some servers and policies allow a read and a write, and no copy.
+        return True
+
     def remove(self, url: str, retrier: Retrier) -> None:
         bucket, key = _locate(url)
         with suppress(NotFoundError):

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from tokenstream.storage.s3.client import S3Client
 
 PART_SIZE = 16 * 2**20
+LARGEST_SINGLE_COPY = 5 * 10**9
+COPIED_PART_SIZE = 2**30
 _MOST_PARTS = 10_000
 _PARTS_IN_FLIGHT = 4
 _RESTARTS = 3
@@ -56,17 +58,40 @@ class Upload:
             with lock:
                 file.seek(start)
                 data = file.read(length)
-            if len(data) != min(length, size - start):
+            if len(data) != length:
                 raise StorageError(f"Cannot {self._retrier.action}: it was discarded meanwhile.")
             return data
+
+        def send_part(start: int, length: int, **part: Any) -> Any:
+            return self._send("upload_part", read_part(start, length), **part)
 
         if size <= PART_SIZE:
             data = read_part(0, size)
             self._retrier.run(lambda: self._send("put_object", data))
-            return
+        else:
+            self._in_parts(send_part, size, part_size(size))
+
+    def copy(self, bucket: str, key: str, size: int) -> None:
+        """Take the bytes from another object on the same server."""
+        source = {"Bucket": bucket, "Key": key}
+
+        def copy_whole() -> None:
+            _confirmed(self._call("copy_object", CopySource=source).get("CopyObjectResult", {}))
+
+        def copy_part(start: int, length: int, **part: Any) -> Any:
+            span = f"bytes={start}-{start + length - 1}"
+            answer = self._call("upload_part_copy", CopySource=source, CopySourceRange=span, **part)
+            return answer.get("CopyPartResult", {})
+
+        if size <= LARGEST_SINGLE_COPY:
+            self._retrier.run(copy_whole)
+        else:
+            self._in_parts(copy_part, size, COPIED_PART_SIZE)
+
+    def _in_parts(self, send_part: Callable[..., Any], size: int, length: int) -> None:
         for restarts_left in reversed(range(_RESTARTS)):
             try:
-                self._in_parts(read_part, size)
+                self._try_in_parts(send_part, size, length)
                 break
             except RefusedError as error:
                 # The server forgot the upload, or completed it and its answer was lost.
@@ -74,17 +99,15 @@ class Upload:
                     raise
         self._abort_leftovers()
 
-    def _in_parts(self, read_part: Callable[[int, int], bytes], size: int) -> None:
+    def _try_in_parts(self, send_part: Callable[..., Any], size: int, length: int) -> None:
         run = self._retrier.run
-        length = part_size(size)
         upload_id = run(lambda: self._call("create_multipart_upload"))["UploadId"]
 
         def send(number: int) -> dict[str, Any]:
-            data = read_part((number - 1) * length, length)
-            sent = run(
-                lambda: self._send("upload_part", data, UploadId=upload_id, PartNumber=number)
-            )
-            return {"PartNumber": number, "ETag": sent["ETag"]}
+            start = (number - 1) * length
+            span = (start, min(length, size - start))
+            etag = run(lambda: _confirmed(send_part(*span, UploadId=upload_id, PartNumber=number)))
+            return {"PartNumber": number, "ETag": etag}
 
         try:
             numbers = range(1, -(-size // length) + 1)
@@ -97,8 +120,7 @@ class Upload:
 
     def _complete(self, upload_id: str, parts: dict[str, Any]) -> None:
         answer = self._call("complete_multipart_upload", UploadId=upload_id, MultipartUpload=parts)
-        if not answer.get("ETag"):  # This call sends its 200 first, and can still fail.
-            raise Fault("the server did not confirm the upload")
+        _confirmed(answer)
 
     def _abort_leftovers(self) -> None:
         """Free the parts that a killed writer left under this name: they cost, and never show."""
@@ -118,3 +140,10 @@ class Upload:
         return self._client.call(
             method, self._retrier, Bucket=self._bucket, Key=self._key, **parameters
         )
+
+
+def _confirmed(answer: Any) -> str:
+    """The ETag in an answer. A call that takes long sends its 200 first, and can still fail."""
+    if not answer.get("ETag"):
+        raise Fault("the server did not confirm the upload")
+    return str(answer["ETag"])
