@@ -28,6 +28,7 @@ from tokenstream.storage import Storage, urls
 SCRATCH = f"{INDEX_FOLDER}/job-"
 
 _MARKER_VERSION = 1
+_ORDER = 2  # The newest stream order that readers may default to for what we write.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +110,7 @@ class Folder:
     ) -> Manifest:
         """Finish the folder as a data set of `shards`."""
         stated = {name: value for name, value in info.items() if value is not None}
-        manifest = Manifest(shards, stated)
+        manifest = Manifest(shards, stated | {"order": _ORDER})
         self.finish_with({MANIFEST_NAME: [manifest.encode()]}, spare=spare)
         return manifest
 
