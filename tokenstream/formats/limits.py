@@ -1,6 +1,7 @@
 """Size limits, far above real use, that keep a damaged length from exhausting memory."""
 
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tokenstream.arguments import format_size, parse_size
@@ -10,6 +11,7 @@ from tokenstream.errors import DamagedError
 class Limit(NamedTuple):
     variable: str
     default: int
+    in_words: Callable[[int], str] = format_size
 
     def value(self) -> int:
         text = os.environ.get(self.variable)
@@ -17,13 +19,18 @@ class Limit(NamedTuple):
 
     def check(self, size: int, what: str) -> None:
         if size > self.value():
+            found, limit = self.in_words(min(size, 1 << 64)), self.in_words(self.value())
             raise DamagedError(
-                f"{what} takes {format_size(size)}, over the limit of {format_size(self.value())}. "
+                f"{what} takes {found}, over the limit of {limit}. "
                 f"If that size is right, raise the limit with the variable {self.variable}."
             )
 
 
 MEMBER = Limit("TOKENSTREAM_MAX_MEMBER_SIZE", 1_000_000_000)
 BLOCK = Limit("TOKENSTREAM_MAX_BLOCK_SIZE", 2_000_000_000)
+RUN = Limit("TOKENSTREAM_MAX_RUN_SIZE", 16_000_000_000)
 HEADER = Limit("TOKENSTREAM_MAX_HEADER_SIZE", 1_000_000)
 INDEX = Limit("TOKENSTREAM_MAX_INDEX_SIZE", 1_000_000_000)
+PADDING = Limit("TOKENSTREAM_MAX_PADDING_SIZE", 100_000_000)
+# An array with no values has no bytes to bound its shape, yet each row may become a document.
+EMPTY_ROWS = Limit("TOKENSTREAM_MAX_EMPTY_ROWS", 1_000_000, "{:,} rows".format)

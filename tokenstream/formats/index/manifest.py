@@ -8,6 +8,7 @@ import xxhash
 
 from tokenstream.errors import DamagedError, check_version
 from tokenstream.formats import limits
+from tokenstream.formats.index.consistency import Inconsistent, check_manifest
 
 VERSION = 1
 MANIFEST_NAME = "tokenstream.json"
@@ -73,8 +74,12 @@ def decode_manifest(data: bytes, label: str) -> Manifest:
     if not isinstance(body, dict) or body.get("format") != _FORMAT:
         raise DamagedError(f"{what} is not a tokenstream manifest. {remedy}")
     check_version(what, body.get("version"), VERSION)
-    if body.pop("checksum", None) != digest(body):
-        raise DamagedError(f"{what} fails its checksum. {remedy}")
+    try:
+        if body.pop("checksum", None) != digest(body):
+            raise DamagedError(f"{what} fails its checksum. {remedy}")
+        check_manifest(body, what)
+    except (Inconsistent, RecursionError) as fault:
+        raise DamagedError(f"{what} is inconsistent: {fault}. {remedy}") from None
     return Manifest(body["shards"], body["info"])
 
 

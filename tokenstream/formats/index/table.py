@@ -4,14 +4,18 @@ import json
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
-from tokenstream.errors import DamagedError, check_version
+from tokenstream.errors import DamagedError, check_version, damaged
 from tokenstream.formats import compression, limits, npy
+from tokenstream.formats.index.columns import check_members, checked_array_sizes, read_header
+from tokenstream.formats.index.consistency import Inconsistent, need
+from tokenstream.formats.index.manifest import MANIFEST_NAME, FieldSummary, ShardEntry
 from tokenstream.formats.samples.describe import ArrayKind, SampleInfo
 
 VERSION = 1
@@ -89,10 +93,15 @@ class RunTable:
         limits.INDEX.check(size, what)
         stored = npy.read_npz(compression.decompress_frame(frame, size, what), what)
         self._columns = {name: array.load(what) for name, array in stored.items()}
-        header = self._json("header") if "header" in stored else {}
-        check_version(what, header.get("version"), VERSION)
-        self.extensions: list[str] = header["extensions"]
-        self.kinds = [ArrayKind(*kind) for kind in header["kinds"]]
+        self._what = what
+        header = self._json("header") if "header" in stored else None
+        check_version(what, header.get("version") if type(header) is dict else None, VERSION)
+        try:
+            self.extensions, self.kinds = read_header(header)
+            check_members(self._columns, len(self.extensions))
+            self._array_sizes = checked_array_sizes(self._columns, self.kinds, what)
+        except Inconsistent as fault:
+            raise _inconsistent(what, fault) from None
         self.block_offset: list[int] = self._columns["block_offset"].tolist()
         self.block_size: list[int] = self._columns["block_size"].tolist()
         self.block_plain_size: list[int] = self._columns["block_plain_size"].tolist()
@@ -105,12 +114,15 @@ class RunTable:
 
     @cached_property
     def keys(self) -> list[str]:
-        return list(self._json("keys"))
+        return self._for_each_sample(self._json("keys"), {str}, "keys")
 
     @cached_property
     def meta(self) -> list[dict[str, Any]]:
         """Each sample's scalar metadata."""
-        return [row or {} for row in self._json("meta") or [None] * self.sample_count]
+        stored = self._json("meta")
+        if stored is None:
+            return [{} for _ in range(self.sample_count)]
+        return [row or {} for row in self._for_each_sample(stored, {dict, NoneType}, "metadata")]
 
     @cached_property
     def sample_block(self) -> Integers:
@@ -155,9 +167,79 @@ class RunTable:
         offset += self._columns["array_offset"][rows].astype(np.int64)
         return Arrays(sample, member, kind[rows], offset, shape)
 
+    def field_totals(self) -> dict[str, tuple[int, int]]:
+        """For each field, how many samples have it, and how many values they hold."""
+        kind = self._columns["array_kind"].astype(np.intp)
+        arrays = np.bincount(kind, minlength=len(self.kinds)).tolist()
+        values = np.bincount(kind, self._array_sizes, len(self.kinds)).tolist()
+        totals: dict[str, tuple[int, int]] = {}
+        for each, count, size in zip(self.kinds, arrays, values, strict=True):
+            before = totals.get(each.field, (0, 0))
+            totals[each.field] = before[0] + count, before[1] + int(size)
+        if len(self.member_size) > self.sample_count:  # Two members may share a field name.
+            for field in totals:
+                found = self.arrays(field)
+                totals[field] = len(found.sample), int(found.shape.prod(axis=1).sum())
+        return totals
+
+    def _for_each_sample(self, values: Any, types: set[type], name: str) -> list[Any]:
+        is_list = type(values) is list and len(values) == self.sample_count
+        if not is_list or not set(map(type, values)) <= types:
+            raise _inconsistent(self._what, f"its {name} and its samples do not match")
+        return list(values)
+
     def _owners(self, counts: str) -> Integers:
         column = self._columns[counts].astype(np.int64)
         return np.repeat(np.arange(len(column)), column)
 
     def _json(self, name: str) -> Any:
-        return json.loads(self._columns[name].tobytes())
+        try:
+            return json.loads(self._columns[name].tobytes())
+        except (ValueError, RecursionError):
+            raise _inconsistent(self._what, f"{name!r} is not JSON") from None
+
+
+def check_table(table: RunTable, entry: ShardEntry, run_number: int, label: str) -> None:
+    """Raise unless `table` is of the run that the manifest describes. `label` names the index."""
+    runs, fields, totals = entry["runs"], entry["fields"], table.field_totals()
+    samples = runs["samples"][run_number]
+    try:
+        need(table.sample_count == samples, f"it has {table.sample_count} samples, not {samples}")
+        end = 0
+        for offset, size in zip(table.block_offset, table.block_size, strict=True):
+            need(offset >= end, "its blocks overlap")
+            end = offset + size
+        need(end <= runs["size"][run_number], "a block lies outside the run")
+        if entry["container"] != "zstd":
+            need(table.block_size == table.block_plain_size, "a plain block has two sizes")
+        need(totals.keys() <= fields.keys(), "it has a field that is not listed")
+        for field, summary in fields.items():
+            (holders, values), stated = totals.get(field, (0, 0)), summary["values"][run_number]
+            need(values == stated, f"{field!r} has {values:,} values, not {stated:,}")
+            lacking = sum(runs["samples"]) - summary["samples"]
+            need(
+                samples - lacking <= holders <= summary["samples"],
+                f"{holders:,} of its samples have {field!r}",
+            )
+        for kind in table.kinds:
+            _check_kind(table, kind, fields[kind.field])
+    except Inconsistent as fault:
+        cause = f"run {run_number} does not match the manifest, since {fault}"
+        raise _inconsistent(label, cause) from None
+
+
+def _check_kind(table: RunTable, kind: ArrayKind, summary: FieldSummary) -> None:
+    is_listed = kind.dtype in summary["dtypes"] and (kind.storage != "json" or summary["json"])
+    if is_listed and (kind.ndim == 1 or not summary["flat"]):
+        return
+    arrays = table.arrays(kind.field)  # A kind does not count where another member hides it.
+    shapes = arrays.shape[arrays.kind == table.kinds.index(kind)]
+    need(is_listed or not len(shapes), f"{kind.field!r} has another type")
+    need(not summary["flat"] or (shapes[:, :-1] == 1).all(), f"{kind.field!r} has another shape")
+
+
+def _inconsistent(what: str, fault: object) -> DamagedError:
+    return damaged(
+        f"{what} is inconsistent: {fault}",
+        f"Restore the data set from a copy, or remove {MANIFEST_NAME} and run `tokenstream index`.",
+    )

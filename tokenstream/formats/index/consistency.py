@@ -1,0 +1,116 @@
+"""What must hold of a manifest's values. A checksum shows only that they are as they were saved."""
+
+import re
+from operator import add, le
+from typing import Any
+
+from tokenstream.formats import limits
+from tokenstream.formats.tar import RECORD
+
+# How an index spells the type of an array's values.
+DTYPE = re.compile(r"bf16|\|[biu]1|[<>]([iu][248]|f(2|4|8|16)|c(8|16|32))")
+
+_CHECKSUM = re.compile(r"[0-9a-f]{16}")
+_CHECKSUMS = re.compile(r"([0-9a-f]{16} )*+")
+_LEAVES_FOLDER = re.compile(r"^/|^$|(^|/)\.\.(/|$)|://|\0")
+_CONTAINERS = ("tar", "zstd", "file", "stream")
+_SHARD_TYPES = {
+    "name": str,
+    "size": int,
+    "container": str,
+    "index": str,
+    "layout": str,
+    "version": str,
+    "runs": dict,
+    "fields": dict,
+}
+_RUN_TYPES = dict.fromkeys(
+    ("size", "checksum", "samples", "payload", "table_size", "table_at"), list
+)
+_FIELD_TYPES = {"dtypes": list, "json": bool, "flat": bool, "samples": int, "values": list}
+_INFO_TYPES = {"eos_id": int, "bos_id": int, "field": str, "bf16_profile": str, "base": str}
+
+
+class Inconsistent(Exception):
+    """Says which values cannot be right. Its catcher names the file and the remedy."""
+
+
+def need(holds: object, fault: str) -> None:
+    if not holds:
+        raise Inconsistent(fault)
+
+
+def check_manifest(body: dict[str, Any], what: str) -> None:
+    _check_types(body, {"info": dict, "shards": list})
+    for name, kind in _INFO_TYPES.items():
+        if name in body["info"] and (body["info"][name] is not None or name == "base"):
+            _check_types(body["info"], {name: kind})
+    for number, shard in enumerate(body["shards"]):
+        try:
+            _check_shard(shard, what)
+        except Inconsistent as fault:
+            raise Inconsistent(f"in shard {number}, {fault}") from None
+
+
+def _check_shard(shard: Any, what: str) -> None:
+    _check_types(shard, _SHARD_TYPES)
+    name, container, runs = shard["name"], shard["container"], shard["runs"]
+    need(not _LEAVES_FOLDER.search(name), f"the name {name!r:.200} is not inside the folder")
+    need(container in _CONTAINERS, f"the container {container!r:.40} is unknown")
+    need(_CHECKSUM.fullmatch(shard["index"]), "'index' is not a checksum")
+    need(0 <= shard["size"] < 1 << 63, "'size' is impossible")
+    _check_runs(runs, f"{what}: a run of {name!r}")
+    if runs["size"] and container != "stream":
+        need(sum(runs["size"]) == shard["size"], "the runs' sizes do not add up to the shard's")
+    samples = sum(runs["samples"])
+    if container == "file":
+        need(samples == 1, "a lone file is not one sample")
+    else:
+        # Each sample has a tar header, and only frames hide how many bytes those take.
+        room = len(runs["size"]) * limits.RUN.value() if container == "zstd" else sum(runs["size"])
+        need(samples * RECORD <= room, "there are more samples than the shard can hold")
+    for field, summary in shard["fields"].items():
+        _check_types(summary, _FIELD_TYPES)
+        dtypes, values = summary["dtypes"], summary["values"]
+        need(
+            all(type(dtype) is str and DTYPE.fullmatch(dtype) for dtype in dtypes)
+            and bool(dtypes) == bool(summary["samples"])
+            and 0 <= summary["samples"] <= samples
+            and _are_counts(values, len(runs["size"]), least=0)
+            and all(map(le, values, runs["payload"])),
+            f"the totals of the field {field!r:.200} do not fit its runs",
+        )
+
+
+def _check_runs(runs: Any, what: str) -> None:
+    _check_types(runs, _RUN_TYPES)
+    count, checksums = len(runs["size"]), runs["checksum"]
+    for name in ("size", "samples", "payload", "table_size"):
+        need(_are_counts(runs[name], count, least=1), f"{name!r} is not a count for each run")
+    need(
+        len(checksums) == count
+        and set(map(type, checksums)) <= {str}
+        and len(joined := " ".join([*checksums, ""])) == 17 * count
+        and _CHECKSUMS.fullmatch(joined),
+        "'checksum' is not a checksum for each run",
+    )
+    limits.RUN.check(max(runs["size"] + runs["payload"], default=0), what)
+    limits.INDEX.check(max(runs["table_size"], default=0), f"{what} has a table that")
+    need(all(map(le, runs["samples"], runs["payload"])), "a run has more samples than bytes")
+    if table_at := runs["table_at"]:
+        need(
+            _are_counts(table_at, count, least=0)
+            and all(map(le, map(add, table_at, runs["table_size"]), runs["size"])),
+            "a table lies outside its run",
+        )
+
+
+def _check_types(values: Any, types: dict[str, Any]) -> None:
+    for name, kind in types.items():
+        if type(values) is not dict or type(values.get(name)) is not kind:
+            raise Inconsistent(f"{name!r} is missing or of the wrong type")
+
+
+def _are_counts(values: list[Any], length: int, least: int) -> bool:
+    are_integers = len(values) == length and set(map(type, values)) <= {int}
+    return are_integers and min(values, default=least) >= least
