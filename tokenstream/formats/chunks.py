@@ -29,9 +29,16 @@ class ChunkReader:
 
     def skip(self, size: int) -> bool:
         """Pass over `size` bytes in bounded memory. False if the stream ended first."""
-        while size > 0 and (data := self.read(min(size, 1 << 20))):
-            size -= len(data)
-        return size == 0
+        while size > (rest := len(self._chunk) - self._used):
+            size -= rest
+            self.position += rest
+            chunk = next(self._chunks, None)
+            self._chunk, self._used = chunk or b"", 0
+            if chunk is None:
+                return False
+        self._used += size
+        self.position += size
+        return True
 
 
 class Recorder:

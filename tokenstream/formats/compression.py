@@ -15,6 +15,7 @@ import zstandard
 from tokenstream.errors import DamagedError, DataError, damaged
 from tokenstream.formats import limits, tar
 from tokenstream.formats.chunks import ChunkReader
+from tokenstream.formats.other_kinds import PICKLE_REMEDY
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _SKIPPABLE_MAGIC = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
@@ -24,6 +25,7 @@ _SEEKABLE_MAGIC = 0x8F92EAB1
 _LARGEST_WINDOW = 1 << 31  # what `zstd --long=31` writes
 _OUTPUT_STEP = 1 << 20
 _GZIP_INPUT_STEP = 1 << 17
+_MOST_EMPTY_BLOCKS = 10_000  # in a row. Zeros, as an unfinished download has, read as such blocks.
 
 # How a file of each kind starts, as a regular expression.
 _MAGICS = {
@@ -103,8 +105,13 @@ def sniff(chunks: Iterable[bytes], label: str) -> tuple[str, Iterator[bytes]]:
     kind = compression_of(head) or "tar"
     if kind == "zip" and b".npy" in head:
         return "npz", whole
+    if kind == "zip" and b"data.pkl" in head:
+        raise DataError(f"{label} is a file of torch.save, which is a pickle. {PICKLE_REMEDY}")
     if kind not in ("tar", "zstd", "gzip"):
-        raise DataError(f"{label} is a {kind} file. Repack it as .tar, .tar.zst or .tar.gz.")
+        raise DataError(
+            f"{label} is a {kind} file. Repack it as .tar, .tar.zst or .tar.gz; "
+            "or, if it holds text, make shards of that with `tokenstream write`."
+        )
     return kind, whole
 
 
@@ -155,7 +162,8 @@ def _zstd_chunks(
         if _SKIPPABLE_MAGIC.match(magic):
             size = int.from_bytes(read(4), "little")
             limits.INDEX.check(size, f"{label}: the skippable frame at byte {stream.position:,}")
-            read(size)
+            if not stream.skip(size):
+                read(1)  # which says where it is cut
             continue
         if magic != _ZSTD_MAGIC:
             raise _damaged(label, f"has no zstd frame at byte {stream.position - len(magic):,}")
@@ -164,11 +172,14 @@ def _zstd_chunks(
         has_checksum = head[4] & 0b100
         parts = [head + read(zstandard.frame_header_size(head) - len(head))]
         frame = decompressor.decompressobj(write_size=_OUTPUT_STEP)
-        last = False
+        last, empty_blocks = False, 0
         while not last:
             block_header = read(3)
             bits = int.from_bytes(block_header, "little")  # From the lowest: last, type (2), size.
             last = bool(bits & 1)
+            empty_blocks = 0 if bits else empty_blocks + 1
+            if empty_blocks > _MOST_EMPTY_BLOCKS:
+                raise _damaged(label, f"has zeros in a zstd frame, at byte {stream.position:,}")
             repeats_one_byte = (bits >> 1) & 0b11 == 1
             parts += block_header, read(1 if repeats_one_byte else bits >> 3)
             if last and has_checksum:
@@ -185,15 +196,17 @@ def _zstd_chunks(
 
 
 def _gzip_chunks(chunks: Iterator[bytes], label: str) -> Iterator[bytes]:
-    member = zlib.decompressobj(wbits=31)
+    member, zeros = zlib.decompressobj(wbits=31), 0
     for chunk in chunks:
         for start in range(0, len(chunk), _GZIP_INPUT_STEP):
             data = chunk[start : start + _GZIP_INPUT_STEP]
             while data:
                 if member.eof:
+                    zeros += len(data)
                     if not (data := data.lstrip(b"\0")):
+                        limits.PADDING.check(zeros, f"{label}: the stretch of zeros after its end")
                         break
-                    member = zlib.decompressobj(wbits=31)
+                    member, zeros = zlib.decompressobj(wbits=31), 0
                 yield member.decompress(data, _OUTPUT_STEP)
                 data = member.unused_data if member.eof else member.unconsumed_tail
     if not member.eof:

@@ -8,6 +8,7 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +49,15 @@ class StoredArray(NamedTuple):
         return np.ndarray(self.shape, self.dtype, self.data, order=order)
 
 
+class _ZipEntry(NamedTuple):
+    name: bytes
+    method: int
+    crc: int
+    start: int
+    stored_size: int
+    size: int
+
+
 def read_npy(data: bytes | memoryview, what: str, offset: int | None = 0) -> StoredArray:
     view = memoryview(data)
     if len(view) < 10 or view[:6] != MAGIC or view[6] not in (1, 2, 3):
@@ -61,11 +71,19 @@ def read_npy(data: bytes | memoryview, what: str, offset: int | None = 0) -> Sto
         raise _damaged(what, "has a malformed npy header")
     dtype, shape, fortran = parsed
     size = math.prod(shape) * dtype.itemsize
+    if not size:
+        check_empty_shape(shape, what)
     if not dtype.hasobject and size != len(view) - start:
         raise _damaged(what, f"has {len(view) - start:,} bytes of values, not {size:,}")
     return StoredArray(
         dtype, shape, fortran, view[start:], None if offset is None else offset + start
     )
+
+
+def check_empty_shape(shape: tuple[int, ...], what: str) -> None:
+    """Bound the rows of an array that has no values, such as one of the shape (10**11, 0)."""
+    rows = max(math.prod(takewhile(bool, shape)), *shape, 0)
+    limits.EMPTY_ROWS.check(rows, f"{what} has no values, but its shape {shape}")
 
 
 @lru_cache(maxsize=8192)
@@ -100,12 +118,36 @@ def read_npz(data: bytes | memoryview, what: str) -> dict[str, StoredArray]:
         raise _damaged(what, f"is not a whole npz file ({error})") from None
 
 
+def inflated_size(data: bytes, what: str) -> int:
+    """What an npz says that its arrays take. `read_npz` is the one to refuse a malformed file."""
+    try:
+        return sum(entry.size for entry in _zip_directory(memoryview(data), what))
+    except (struct.error, ValueError, DataError):
+        return len(data)
+
+
 def _zip_entries(view: memoryview, what: str) -> Iterator[tuple[str, memoryview, int | None]]:
+    entries = _zip_directory(view, what)
+    limits.MEMBER.check(sum([entry.size for entry in entries]), f"{what}, once inflated,")
+    if sum([entry.stored_size for entry in entries]) > len(view):
+        raise ValueError("its entries take more bytes than it has")
+    for name, method, crc, start, stored_size, size in entries:
+        content = view[start : start + stored_size]
+        if method == 8:
+            content = memoryview(zlib.decompressobj(-15).decompress(content, size + 1))
+        elif method != 0:
+            raise ValueError(f"zip method {method} is not read")
+        if len(content) != size or zlib.crc32(content) != crc:
+            raise ValueError(f"{name!r} fails its CRC")
+        yield name.decode("utf-8"), content, None if method else start
+
+
+def _zip_directory(view: memoryview, what: str) -> list[_ZipEntry]:
     end = len(view) - _END.size
     if bytes(view[end : end + 4]) != b"PK\5\6":
         end = bytes(view).rindex(b"PK\5\6")
     *_, count, directory_size, at, _ = _END.unpack_from(view, end)
-    directory_end, budget = at + directory_size, limits.MEMBER.value()
+    directory_end, entries = at + directory_size, []
     for _ in range(count):
         entry = _CENTRAL.unpack_from(view, at)
         method, crc, stored_size, size, name_size, extra_size, comment_size = entry[4], *entry[7:13]
@@ -118,18 +160,10 @@ def _zip_entries(view: memoryview, what: str) -> Iterator[tuple[str, memoryview,
         if entry[0] != b"PK\1\2" or view[name_start : name_start + local[9]] != name:
             raise ValueError("its directory does not match its entries")
         start = name_start + local[9] + local[10]
-        content = view[start : start + stored_size]
-        if (budget := budget - size) < 0:
-            limits.MEMBER.check(limits.MEMBER.value() - budget, f"{what}, once inflated,")
-        if method == 8:
-            content = memoryview(zlib.decompressobj(-15).decompress(content, size + 1))
-        elif method != 0:
-            raise ValueError(f"zip method {method} is not read")
-        if len(content) != size or zlib.crc32(content) != crc:
-            raise ValueError(f"{name!r} fails its CRC")
-        yield name.decode("utf-8"), content, None if method else start
+        entries.append(_ZipEntry(name, method, crc, start, stored_size, size))
     if at != directory_end:
         raise ValueError("its directory has the wrong size")
+    return entries
 
 
 @lru_cache(maxsize=8192)

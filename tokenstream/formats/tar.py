@@ -5,13 +5,14 @@
 
 import tarfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from tokenstream import errors
 from tokenstream.errors import DamagedError
 from tokenstream.formats import limits
 from tokenstream.formats.chunks import ChunkReader
+from tokenstream.formats.other_kinds import refuse_other_kind
 
 RECORD = 512
 END = bytes(2 * RECORD)
@@ -79,13 +80,18 @@ class Member(NamedTuple):
         return self.offset + len(self.data) + -len(self.data) % RECORD
 
 
-def read_members(chunks: Iterable[bytes], label: str) -> Iterator[Member]:
-    """The files and links of an uncompressed tar. Raises unless the tar is whole."""
+def read_members(
+    chunks: Iterable[bytes], label: str, wants: Callable[[str, int], bool] | None = None
+) -> Iterator[Member]:
+    """The files and links of an uncompressed tar. Raises unless the tar is whole.
+
+    `wants` is given each file's name and size before its data is read, and may pass it over.
+    """
     stream = ChunkReader(chunks)
-    largest = limits.MEMBER.value()
+    largest, most_zeros = limits.MEMBER.value(), limits.PADDING.value()
     extended: dict[bytes, bytes] = {}
     ended = False
-    tar_start = zeros = 0
+    tar_start = zeros = extended_size = 0
 
     def damaged(cause: str) -> DamagedError:
         return errors.damaged(
@@ -96,10 +102,14 @@ def read_members(chunks: Iterable[bytes], label: str) -> Iterator[Member]:
     while record := stream.read(RECORD):
         if record == _ZEROS[: len(record)]:
             ended = ended or (len(record) == RECORD and not extended)
-            zeros += len(record)
+            if (zeros := zeros + len(record)) > most_zeros:
+                what = f"{label}: the stretch of zeros from byte {stream.position - zeros:,}"
+                limits.PADDING.check(zeros, what)
             continue
         ended, start = False, stream.position - len(record)
         if not is_header(record):
+            if start == zeros:
+                refuse_other_kind(b"" if zeros else record, label)
             raise damaged(
                 f"has a cut or damaged tar header at byte {start:,}"
                 if start
@@ -114,7 +124,9 @@ def read_members(chunks: Iterable[bytes], label: str) -> Iterator[Member]:
         try:
             size = 0 if kind in _TYPES_WITHOUT_DATA else _number(record[124:136])
             if kind in _EXTENSION_TYPES:
-                limits.HEADER.check(size, f"{label}: the extended header at byte {start:,}")
+                extended_size += max(size, RECORD)
+                what = f"{label}: the extended header at byte {start:,}"
+                limits.HEADER.check(extended_size, what)
                 extended.update(_extension(kind, stream.read(size)))
                 stream.skip(-size % RECORD)
                 continue
@@ -128,11 +140,13 @@ def read_members(chunks: Iterable[bytes], label: str) -> Iterator[Member]:
         name = _name(record, extended)
         sparse = kind == ord("S") or any(key.startswith(b"GNU.sparse.") for key in extended)
         extended.clear()
+        extended_size = 0
+        if size > largest:
+            limits.MEMBER.check(size, f"{label}: the member {name!r}")
         if kind in _FILE_TYPES and size and name.endswith("/"):
             raise damaged(f"has a file with the name of a folder, {name!r}, at byte {start:,}")
-        if kind in _FILE_TYPES and not sparse and not name.endswith("/"):
-            if size > largest:
-                limits.MEMBER.check(size, f"{label}: the member {name!r}")
+        is_file = kind in _FILE_TYPES and not sparse and not name.endswith("/")
+        if is_file and (wants is None or wants(name, size)):
             offset, data = stream.position, stream.read(size)
             if len(data) < size or not stream.skip(-size % RECORD):
                 raise damaged(f"is cut short inside {name!r}, at byte {stream.position:,}")
@@ -150,6 +164,8 @@ def read_members(chunks: Iterable[bytes], label: str) -> Iterator[Member]:
 
 
 def _number(field: bytes) -> int:
+    if b"-" in field and field[0] != 0x80:
+        raise ValueError("a negative size")
     if field[0] == 0x80:  # GNU's base-256 form
         return int.from_bytes(field[1:], "big")
     return int(field.split(b"\0", 1)[0].strip() or b"0", 8)

@@ -2,16 +2,24 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from tokenstream.errors import DataError
-from tokenstream.formats import limits
+from tokenstream.errors import DamagedError, DataError, damaged
+from tokenstream.formats import audio, limits, npy, tar
 from tokenstream.formats.tar import SHARD_METADATA, Member
 
 _RESERVED_FOLDER = re.compile(r"__[^/]*__($|/)")
 _METADATA_NAMES = (SHARD_METADATA, f"./{SHARD_METADATA}")
+_LARGE_SAMPLE = 128 << 20
 _log = logging.getLogger("tokenstream")
+
+Chunks = Iterable[bytes]
+
+
+class ClipNamesError(DataError):
+    """Clips such as talk.1.flac and talk.2.flac lie apart, so their keys end at the last dot."""
 
 
 class RawSample(NamedTuple):
@@ -41,24 +49,50 @@ class FileKeys:
 class Grouper:
     """Groups neighbouring members by key: the name up to its last part's first dot.
 
-    With `whole_names`, as NeMo needs, the key ends at the last dot instead.
+    With `whole_names`, as NeMo needs, the key ends at the last dot instead. With `on_repeat`, a
+    sample that has a member twice is left out, and its error goes there in place of being raised.
     """
 
-    def __init__(self, label: str, *, whole_names: bool = False, check_order: bool = True) -> None:
+    def __init__(
+        self,
+        label: str,
+        *,
+        whole_names: bool = False,
+        check_order: bool = True,
+        on_repeat: Callable[[DamagedError], None] | None = None,
+    ) -> None:
         self._label = label
         self._whole_names = whole_names
         self._check_order = check_order
-        self._fields_seen: dict[str, int] = {}
+        self._on_repeat = on_repeat
+        self._fields_seen: dict[str, str] = {}
         self.shard_metadata: bytes | None = None
 
+    def read(self, plain: Chunks, again: Callable[[], Chunks]) -> Iterator[RawSample]:
+        """The samples of an uncompressed tar. `again` opens it anew, if it has a large sample.
+
+        Its headers are then read first, to refuse a sample that is too large before it is held.
+        """
+        sizes, is_measured = _SampleSizes(self._label, self._whole_names), False
+
+        def wants(name: str, size: int) -> bool:
+            nonlocal is_measured
+            if sizes.add(name, size) > _LARGE_SAMPLE and not is_measured:
+                _SampleSizes(self._label, self._whole_names).check_all(again())
+                is_measured = True
+            return True
+
+        return self.samples(tar.read_members(plain, self._label, wants))
+
     def samples(self, members: Iterable[Member]) -> Iterator[RawSample]:
-        sample: RawSample | None = None
+        sample = RawSample("", {})
+        extensions: set[str] = set()
         left_out: list[str] = []
-        size, largest = 0, limits.BLOCK.value()
+        repeated: str | None = None
+        sizes = _SampleSizes(self._label, self._whole_names)
         for member in self._data(members):
             name = member.name
-            last_part = name.rfind("/") + 1
-            dot = name.rfind(".", last_part) if self._whole_names else name.find(".", last_part)
+            dot = _key_end(name, self._whole_names)
             if dot < 0 or member.kind == "link":
                 left_out.append(name)
                 continue
@@ -68,19 +102,17 @@ class Grouper:
                     "Make the tar again without --sparse."
                 )
             key, extension = name[:dot], name[dot + 1 :]
-            if sample is None or key != sample.key:
-                if sample is not None:
+            if key != sample.key:
+                if sample.members and repeated is None:
                     yield self._checked(sample)
-                sample, size = RawSample(key, {}), 0
-            elif extension.lower() in map(str.lower, sample.members):
-                raise DataError(
-                    f"{self._label}: the sample {key!r} has two {extension!r} members. "
-                    "Give each sample a key of its own."
-                )
-            if (size := size + len(member.data)) > largest:
-                limits.BLOCK.check(size, f"{self._label}: the sample {key!r}")
+                sample, extensions, repeated = RawSample(key, {}), set(), None
+            elif extension.lower() in extensions and repeated is None:
+                repeated = extension
+                self._report_repeat(key, extension)
+            sizes.add(name, len(member.data))
+            extensions.add(extension.lower())
             sample.members[extension] = member
-        if sample is not None:
+        if sample.members and repeated is None:
             yield self._checked(sample)
         if left_out:
             _log.warning(
@@ -109,13 +141,74 @@ class Grouper:
                 previous = name
                 yield member
 
+    def _report_repeat(self, key: str, extension: str) -> None:
+        error = damaged(
+            f"{self._label}: the sample {key!r} has two {extension!r} members",
+            "Give each sample a key of its own.",
+        )
+        if self._on_repeat is None:
+            raise error
+        self._on_repeat(error)
+
     def _checked(self, sample: RawSample) -> RawSample:
-        # A key may recur as a whole sample. With other fields, it is one sample torn in two.
+        if len(sample.members) > 1:
+            self._check_inflated_size(sample)
         if self._check_order and not self._whole_names:
-            fields = hash(frozenset(sample.members))
-            if self._fields_seen.setdefault(sample.key, fields) != fields:
-                raise DataError(
-                    f"{self._label}: the members of the sample {sample.key!r} are not next to each "
-                    "other, so it would be read as two. Make the tar again with --sort=name."
-                )
+            self._check_not_torn(sample)
         return sample
+
+    def _check_inflated_size(self, sample: RawSample) -> None:
+        zips = [m.data for name, m in sample.members.items() if name.lower().endswith("npz")]
+        if len(zips) > 1:
+            what = f"{self._label}: the sample {sample.key!r}, once inflated,"
+            limits.BLOCK.check(sum(npy.inflated_size(data, what) for data in zips), what)
+
+    def _check_not_torn(self, sample: RawSample) -> None:
+        """A key may recur as a whole sample. With no field in common, it is one torn in two."""
+        earlier = self._fields_seen.get(sample.key)
+        self._fields_seen[sample.key] = sys.intern("/".join(sample.members))
+        if earlier is None or not sample.members.keys().isdisjoint(earlier.split("/")):
+            return
+        are_clips = _has_audio(earlier.split("/")) and _has_audio(sample.members)
+        raise (ClipNamesError if are_clips else DataError)(
+            f"{self._label}: the members of the sample {sample.key!r} are not next to each "
+            "other, so it would be read as two. Make the tar again with --sort=name."
+        )
+
+
+class _SampleSizes:
+    """Adds up the sizes of neighbouring members with one key, and holds them to the limit."""
+
+    def __init__(self, label: str, whole_names: bool) -> None:
+        self._label, self._whole_names = label, whole_names
+        self._key, self._size = "", 0
+        self._largest = limits.BLOCK.value()
+
+    def add(self, name: str, size: int) -> int:
+        """The size of the member's sample so far."""
+        dot = _key_end(name, self._whole_names)
+        if dot < 0 or is_passed_over(name):
+            return size
+        if name[:dot] != self._key:
+            self._key, self._size = name[:dot], 0
+        self._size += size
+        if self._size > self._largest:
+            limits.BLOCK.check(self._size, f"{self._label}: the sample {self._key!r}")
+        return self._size
+
+    def check_all(self, plain: Chunks) -> None:
+        def wants_none(name: str, size: int) -> bool:
+            self.add(name, size)
+            return False
+
+        for _ in tar.read_members(plain, self._label, wants_none):
+            pass
+
+
+def _key_end(name: str, whole_names: bool) -> int:
+    last_part = name.rfind("/") + 1
+    return name.rfind(".", last_part) if whole_names else name.find(".", last_part)
+
+
+def _has_audio(extensions: Iterable[str]) -> bool:
+    return any(name.rpartition(".")[2].lower() in audio.AUDIO_EXTENSIONS for name in extensions)
