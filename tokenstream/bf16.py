@@ -217,7 +217,7 @@ def _cut(reader: ChunkReader, source: FileInfo) -> Iterator[tuple[int, bytes]]:
 
 def _spans(storage: Storage, source: str) -> Iterator[_Span]:
     """The stretches of bf16 in a file, folder or glob."""
-    if urls.has_glob(source):  # Unlike in other tools, a pattern may ask for hidden files.
+    if expand.is_glob(source):  # Unlike in other tools, a pattern may ask for hidden files.
         kind, files = "glob", storage.glob(source)
     else:
         kind, files = expand.files_at(storage, source)
