@@ -1,5 +1,6 @@
 import base64
 import os
+import pickle
 import socket
 import ssl
 import subprocess
@@ -85,6 +86,15 @@ def test_logins_are_sent_to_their_own_host_only(serve):
     assert Storage().read(url.replace("://", "://me:p%40@") + "/a") == b"data"
     basic = f"Basic {base64.b64encode(b'me:p@').decode()}"
     assert seen == [("/a?s=%2B", "Bearer t"), ("/b?s=2", None), ("/a", basic), ("/b?s=2", None)]
+
+
+def test_options_can_be_withheld_from_one_server(serve):
+    echo = answering(lambda request: (200, {}, str(request.headers["Authorization"]).encode()))
+    named, stranger = serve(echo), serve(echo)
+    storage = Storage({"https": {"headers": {"Authorization": "t"}}})
+    storage.withhold_options(f"{stranger}/set")
+    for copy in (storage, pickle.loads(pickle.dumps(storage))):
+        assert [copy.read(f"{url}/a") for url in (named, stranger)] == [b"t", b"None"]
 
 
 def test_certificates_are_checked(serve, tmp_path, monkeypatch):

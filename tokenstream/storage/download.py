@@ -12,7 +12,7 @@ from tokenstream.storage import urls
 from tokenstream.storage.backend import Backend, FileInfo, Reply
 from tokenstream.storage.retry import Backoff, Fault, Retrier
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("tokenstream")
 
 _FIRST_RANGE = 4 * 2**20
 _RANGE = 8 * 2**20

@@ -9,7 +9,8 @@ from tokenstream.storage.backend import Backend
 from tokenstream.storage.locks import setup_lock
 
 _KINDS = {"r2": "r2", "s3": "s3", "s3a": "s3", "http": "https", "https": "https", "ipfs": "ipfs"}
-_NOT_FOR_S3 = {"headers", "gateway", "gateway_addr"}
+_GATEWAY = ("gateway", "gateway_addr")
+_NOT_FOR_S3 = {"headers", *_GATEWAY}
 # The variables that a backend reads when it is made begin with one of these.
 _SETTINGS = (
     "R2_",
@@ -30,9 +31,14 @@ def kind_of(url: str) -> str:
     return _KINDS.get(urls.protocol(url), "fsspec")
 
 
-def backend_for(url: str, options: Mapping[str, Any]) -> Backend:
-    """Equal settings share a backend: making one can take a second."""
+def backend_for(url: str, options: Mapping[str, Any], *, bare: bool = False) -> Backend:
+    """Equal settings share a backend: making one can take a second.
+
+    A `bare` one gets no option that could hold a login.
+    """
     kind, chosen = kind_of(url), _options_for(url, options)
+    if bare:
+        chosen = {name: chosen[name] for name in _GATEWAY if name in chosen}
     settings = [item for item in os.environ.items() if item[0].startswith(_SETTINGS)]
     identity = repr((kind, chosen, sorted(settings)))
     with setup_lock():

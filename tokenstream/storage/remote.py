@@ -18,11 +18,15 @@ class Remote:
     def __init__(self, options: Mapping[str, Any], counters: Counters) -> None:
         self._options = dict(options)
         self._counters = counters
-        self._backends: dict[tuple[int, str], Backend] = {}
+        self._backends: dict[tuple[int, str, bool], Backend] = {}
         self._known_servers: set[str] = set()
+        self._strangers: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_backends": {}, "_known_servers": self._known_servers.copy()}
+
+    def withhold_options(self, url: str) -> None:
+        self._strangers.add(_server(urls.redact(urls.normalize(url))))
 
     def read(self, url: str) -> bytes:
         with self._operation("read", url) as (backend, url, retrier):
@@ -105,18 +109,23 @@ class Remote:
     def _operation(self, verb: str, url: str) -> Iterator[tuple[Backend, str, Retrier]]:
         url = urls.normalize(url)
         shown = urls.redact(url)
-        server = "/".join(shown.split("/")[:3])
+        server = _server(shown)
         retrier = Retrier(f"{verb} {shown}", self._counters, known=server in self._known_servers)
         try:
-            key = (os.getpid(), urls.protocol(url) + ("::" if "::" in url else ""))
+            is_stranger = server in self._strangers
+            key = (os.getpid(), urls.protocol(url) + ("::" if "::" in url else ""), is_stranger)
             if key not in self._backends:
-                self._backends[key] = registry.backend_for(url, self._options)
+                self._backends[key] = registry.backend_for(url, self._options, bare=is_stranger)
             yield self._backends[key], url, retrier
         except (TokenstreamError, ValueError, TypeError) as error:
             if len(error.args) == 1:
-                error.args = (urls.scrub(str(error), self._options),)
+                error.args = (urls.scrub(str(error.args[0]), self._options),)
             urls.cut_chain(error)
             raise
         finally:
             if retrier.known:
                 self._known_servers.add(server)
+
+
+def _server(redacted_url: str) -> str:
+    return "/".join(redacted_url.split("/")[:3])

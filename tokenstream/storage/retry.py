@@ -16,7 +16,7 @@ from tokenstream.storage import urls
 
 T = TypeVar("T")
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("tokenstream")
 
 WRONG_BYTES_TRIES = 5
 _FIRST_WAIT_SECONDS = 0.1

@@ -38,6 +38,10 @@ class Storage:
         self.cache = Cache()
         self._remote = Remote(storage_options or {}, self.counters)
 
+    def withhold_options(self, url: str) -> None:
+        """Send no headers or keys from the options to the server of `url`, which data named."""
+        self._remote.withhold_options(url)
+
     @overload
     def read(self, url: str) -> bytes: ...
 

@@ -23,7 +23,7 @@ from tokenstream.arguments import parse_size
 from tokenstream.errors import StorageError
 from tokenstream.storage.locks import file_lock
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("tokenstream")
 
 DEFAULT_LIMIT = 20 * 10**9
 _BLOCKS, _INDEXES = "blocks-v1", "index"

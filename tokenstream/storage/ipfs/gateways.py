@@ -13,7 +13,7 @@ from tokenstream.storage.ipfs.cid import CID, IDENTITY, read_varint
 from tokenstream.storage.ipfs.discovery import find_gateways
 from tokenstream.storage.retry import Backoff, Fault, Retrier, Unreachable, WrongBytes
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("tokenstream")
 
 _LARGEST_BLOCK = 4 * 2**20
 _RAW = "application/vnd.ipld.raw"
