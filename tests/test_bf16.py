@@ -210,3 +210,10 @@ def test_held_out_layers_of_a_real_model_meet_the_size_targets(folder):
     assert bf16.compress("test.bf16", "small", pretrained="model.json").ratio <= 0.662
     bf16.decompress("small", "back", pretrained="model.json")
     assert (folder / "back").read_bytes() == (folder / "test.bf16").read_bytes()
+
+
+def test_a_corpus_folder_may_have_a_name_that_looks_like_a_glob(folder):
+    (folder / "set [v2]").mkdir()
+    (folder / "set [v2]/a.bf16").write_bytes(weights(1000))
+    bf16.train("set [v2]", "new.json")
+    assert (folder / "new.json").read_bytes() == fit(weights(1000)).to_json()

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenstream.errors import DamagedError
+from tokenstream.formats import limits, npy
 from tokenstream.formats.bf16.container import Profile, compress_bytes, decompress_bytes
 
 PLAIN = np.dtype([("bf16", "<u2")])
@@ -22,16 +23,20 @@ def encode(array: NDArray[Any], profile: Profile | None) -> NDArray[Any]:
 
 def coded_shape(data: memoryview, what: str) -> tuple[int, ...]:
     try:
-        return struct.unpack_from(f"<{data[0]}Q", data, 1)
-    except (IndexError, struct.error):
+        shape = struct.unpack_from(f"<{data[0]}Q", data, 1)
+        np.broadcast_to(0, shape)  # NumPy's own check of the shape
+    except (IndexError, ValueError, struct.error):
         raise _damaged(what) from None
+    if 0 in shape:
+        npy.check_empty_shape(shape, what)
+    limits.BLOCK.check(PLAIN.itemsize * math.prod(shape), f"{what}, once decoded,")
+    return shape
 
 
 def decode(data: memoryview, profile: Profile | None, what: str) -> NDArray[Any]:
     shape = coded_shape(data, what)
-    values = decompress_bytes(data[1 + 8 * len(shape) :], profile, what)
-    if len(values) != 2 * math.prod(shape):
-        raise _damaged(what)
+    size = PLAIN.itemsize * math.prod(shape)
+    values = decompress_bytes(data[1 + 8 * len(shape) :], profile, what, expected_size=size)
     return np.frombuffer(values, PLAIN).reshape(shape)
 
 

@@ -35,6 +35,7 @@ _HEADER = struct.Struct("<4sBBIQ")  # magic, version, mode, chunk size, size of 
 _CHUNK = struct.Struct("<BQ")  # method, checksum of the original bytes
 _DIGEST_SIZE = 16
 _MAX_CHUNK_SIZE = 64 << 20
+_BEST_RATIO = 1 << 15  # zstd takes at least 4 bytes for each 128 KiB
 
 
 class Header(NamedTuple):
@@ -73,9 +74,14 @@ def compress_bytes(data: Buffer, profile: Profile | None = None, *, threads: int
 
 
 def decompress_bytes(
-    container: Buffer, profile: Profile | None, label: str, *, threads: int = 1
+    container: Buffer,
+    profile: Profile | None,
+    label: str,
+    *,
+    threads: int = 1,
+    expected_size: int | None = None,
 ) -> memoryview:
-    """The original bytes, in a new writable buffer. `where` names the container in errors."""
+    """The original bytes, in a new writable buffer. `label` names the container in errors."""
     container = _as_bytes(container)
     position = 0
 
@@ -85,6 +91,8 @@ def decompress_bytes(
         return container[position - size : position]
 
     header = read_header(read, profile, label)
+    if expected_size not in (None, header.size):
+        raise _damaged(label, f"it holds {header.size:,} bytes, which do not fit its bf16 shape")
     chunks = list(read_chunks(read, header, label))  # Before the header's size is trusted.
     out = np.empty(header.size, np.uint8).data
 
@@ -156,6 +164,8 @@ def read_chunks(read: Read, header: Header, label: str) -> Iterator[Chunk]:
         sizes = _STREAM_SIZES[method].unpack(take(_STREAM_SIZES[method].size))
         if sum(sizes) > size:
             raise _damaged(label, f"the chunk for offset {offset:,} is larger than its contents")
+        if sum(sizes) < size // _BEST_RATIO:
+            raise _damaged(label, f"the chunk for offset {offset:,} is too small for its contents")
         streams = [take(stream_size) for stream_size in sizes]
         yield Chunk(offset, size, method, checksum, streams, bytes(take(size % 2)))
     if read(1):

@@ -28,7 +28,14 @@ _RUN_TYPES = dict.fromkeys(
     ("size", "checksum", "samples", "payload", "table_size", "table_at"), list
 )
 _FIELD_TYPES = {"dtypes": list, "json": bool, "flat": bool, "samples": int, "values": list}
-_INFO_TYPES = {"eos_id": int, "bos_id": int, "field": str, "bf16_profile": str, "base": str}
+_INFO_TYPES = {
+    "tokenizer": str,
+    "eos_id": int,
+    "bos_id": int,
+    "field": str,
+    "bf16_profile": str,
+    "base": str,
+}
 
 
 class Inconsistent(Exception):

@@ -134,6 +134,8 @@ def encode_members(key: str, encoded: Mapping[str, bytes]) -> EncodedSample:
     """A sample from its members' bytes, by extension."""
     if not encoded:
         raise ValueError(f"Sample {key!r} has no members, so it would not read back.")
+    if (total := sum(map(len, encoded.values()))) > _SURELY_SMALL:
+        limits.BLOCK.check(total, f"The sample {key!r}")
     chunks, parts, size = [], [], 0
     for extension, data in encoded.items():
         limits.MEMBER.check(len(data), f"The member {key + '.' + extension!r}")
