@@ -1,14 +1,41 @@
 """The errors raised for faults in data or storage.
 
 Each takes one message and nothing else, so that it crosses process boundaries intact.
+Messages and log lines quote names and keys from data, so both are made safe to print here.
 """
 
 import importlib
+import logging
 from types import ModuleType
+
+
+def printable(text: object) -> str:
+    """`text` with control characters spelled out, so that it can fake no line and no colour."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    """A line break stays only in a format string, which data cannot have written."""
+    if record.args and isinstance(record.args, tuple):
+        record.args = tuple(_printable_argument(argument) for argument in record.args)
+    else:
+        record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+def _printable_argument(value: object) -> object:
+    return value if str(value).isprintable() else printable(value)
+
+
+# A filter sees no record of a child logger, so every module logs to this one.
+logging.getLogger("tokenstream").addFilter(_make_printable)
 
 
 class TokenstreamError(Exception):
     """A fault in data or storage. A wrong argument raises ValueError or TypeError instead."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class DataError(TokenstreamError):

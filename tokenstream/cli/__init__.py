@@ -19,8 +19,7 @@ from tokenstream.cli import (
     verify,
     write,
 )
-from tokenstream.errors import TokenstreamError
-from tokenstream.runtime.progress import printable
+from tokenstream.errors import TokenstreamError, printable
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -51,20 +50,31 @@ def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
+    debug: Annotated[  # Here for the help. `main` takes it from anywhere on the line.
+        bool, typer.Option("--debug", help="Show the traceback of an error.")
+    ] = False,
 ) -> None:
     """Write, check and stream tar shards for training."""
 
 
 class _PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return f"{record.levelname.lower()}: {printable(record.getMessage())}"
+        return f"{record.levelname.lower()}: {_indented(record.getMessage())}"
+
+
+def _indented(message: str) -> str:
+    """A message may have lines of its own, but none of them may pass for another message."""
+    return "\n  | ".join(map(printable, message.strip().split("\n")))
 
 
 def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainFormatter())
     logging.getLogger("tokenstream").addHandler(handler)
+    arguments = sys.argv[1:]
     try:
-        app(prog_name="tokenstream")
+        app([argument for argument in arguments if argument != "--debug"], prog_name="tokenstream")
     except (TokenstreamError, ValueError, TypeError, OSError, ImportError) as error:
-        sys.exit(f"error: {printable(error)}")
+        if "--debug" in arguments:
+            raise
+        sys.exit(f"error: {_indented(str(error))}")

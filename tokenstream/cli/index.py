@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tokenstream.cli.options import Cluster, Quiet, StorageOptions, Workers, storage_options
-from tokenstream.runtime.progress import printable
+from tokenstream.errors import printable
 
 
 def index(

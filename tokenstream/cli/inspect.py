@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from tokenstream.arguments import format_size
 from tokenstream.cli.options import Quiet, StorageOptions, storage_options
-from tokenstream.runtime.progress import printable
+from tokenstream.errors import printable
 
 if TYPE_CHECKING:
     from tokenstream.tools.inspect import Inspection
@@ -58,7 +58,7 @@ def inspect(
         return
     for label, text in _lines(found):
         if text:
-            print(f"{label:<12}{printable(text)}".replace("\n", "\\n"))
+            print(f"{label:<12}{printable(text)}")
 
 
 def _lines(found: "Inspection") -> Iterator[tuple[str, str]]:

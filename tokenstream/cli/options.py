@@ -4,6 +4,7 @@ Use them as `workers: Workers = None`, and pass `StorageOptions` through `storag
 """
 
 import json
+import logging
 from typing import Annotated, Any
 
 import typer
@@ -30,6 +31,8 @@ Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 # A credential that happens to be all digits is still text.
 _ALWAYS_TEXT = {"key", "secret", "token", "username", "password"}
 
+_log = logging.getLogger("tokenstream")
+
 
 def storage_options(pairs: list[str] | None) -> dict[str, Any] | None:
     """The values of --storage-option as a mapping. Booleans, numbers and JSON get their types."""
@@ -41,12 +44,14 @@ def storage_options(pairs: list[str] | None) -> dict[str, Any] | None:
 
 def key_values(pairs: list[str] | None, option: str) -> dict[str, str]:
     """The KEY=VALUE arguments of a repeated option."""
-    values = {}
+    values: dict[str, str] = {}
     for pair in pairs or []:
         key, equals, value = pair.partition("=")
         if not (key and equals):
             # The argument is not echoed, since it may be a secret.
             raise typer.BadParameter("write it as KEY=VALUE", param_hint=option)
+        if values.get(key, value) != value:
+            _log.warning("%s %s= is given more than once. Only the last is used.", option, key)
         values[key] = value
     return values
 

@@ -1,16 +1,15 @@
-"""Progress bars, and text from data made safe to print."""
+"""Progress bars."""
 
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from tokenstream.errors import printable
+
+__all__ = ["printable", "progress_bar"]
+
 _LOG_INTERVAL_SECONDS = 10.0
-
-
-def printable(text: object) -> str:
-    """`text` with control characters spelled out, so that data cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
 
 
 @contextmanager
