@@ -11,6 +11,7 @@ import numpy as np
 import zstandard
 
 import tokenstream as ts
+from tokenstream.formats.index.manifest import decode_manifest
 
 
 def npy(array):
@@ -102,6 +103,13 @@ def arrays(data):
 
 def files(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def rewrite_manifest(folder, edit):
+    """Let `edit` change a folder's manifest in place, and store it with a valid checksum."""
+    path = folder / "tokenstream.json"
+    edit(manifest := decode_manifest(path.read_bytes(), "a test's"))
+    path.write_bytes(manifest.encode())
 
 
 def pieces(batches):

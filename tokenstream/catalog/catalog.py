@@ -1,5 +1,6 @@
 """Catalogs: a source's shards, each with an index, frozen at one moment."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from functools import cached_property, partial
@@ -11,7 +12,7 @@ from tokenstream.catalog.listing import Shard, list_source, stored_size
 from tokenstream.catalog.scanning import scan
 from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.errors import DamagedError, DataError
-from tokenstream.formats.index.builder import check_index
+from tokenstream.formats.index.builder import BLOCK_SIZE, check_index
 from tokenstream.formats.index.manifest import (
     Manifest,
     ShardEntry,
@@ -41,11 +42,27 @@ class Run(NamedTuple):
         return self.shard.entry["runs"]["checksum"][self.number]
 
     @property
+    def estimated_blocks(self) -> int:
+        """For counting a loss where the table, which knows, is lost too."""
+        runs = self.shard.entry["runs"]
+        blocks = math.ceil(runs["payload"][self.number] / BLOCK_SIZE)
+        return max(1, min(blocks, runs["samples"][self.number]))
+
+    @property
     def byte_range(self) -> tuple[int, int]:
         """Where it lies in the file, or in the plain bytes of a sequential shard."""
         sizes = self.shard.entry["runs"]["size"]
         start = sum(sizes[: self.number])
         return start, start + sizes[self.number]
+
+
+class Scanned(NamedTuple):
+    """What a scan of a file found."""
+
+    file: FileInfo
+    entry: ShardEntry
+    index_file: bytes
+    info: dict[str, Any]  # "repeats", if it left samples out
 
 
 class Catalog:
@@ -94,7 +111,7 @@ def open_catalog(
         with derived.lock(digest([*locations, whole_names])):
             found.update((file, cached_shard(file, whole_names)) for file in missing)
             missing = [file for file in missing if found[file] is None]
-            for file, entry, index in scan_files(
+            for scanned in scan_files(
                 storage,
                 missing,
                 whole_names=whole_names,
@@ -102,9 +119,20 @@ def open_catalog(
                 progress=progress,
                 fan_out=FanOut(),
             ):
-                found[file] = keep_shard(file, entry, index, whole_names)
+                found[scanned.file] = keep_shard(scanned, whole_names)
+    for shard in filter(None, found.values()):
+        check_repeats(shard, policy)
     shards = [found[item] if isinstance(item, FileInfo) else item for item in items]
     return Catalog([shard for shard in shards if shard], growing)
+
+
+def check_repeats(shard: Shard | Scanned, policy: SkipPolicy | None = None) -> None:
+    """Raise, or count, the samples that a scan left out because they have a member twice."""
+    if repeats := shard.info.get("repeats"):
+        error = DamagedError(repeats["first"])
+        if policy is None:
+            raise error
+        policy.handle(error, repeats["first"], repeats["count"])
 
 
 def scan_files(
@@ -112,12 +140,13 @@ def scan_files(
     files: Sequence[FileInfo],
     *,
     whole_names: bool = False,
+    check_order: bool = True,
     policy: SkipPolicy | None = None,
     progress: bool = True,
     fan_out: FanOut,
-) -> Iterator[tuple[FileInfo, ShardEntry, bytes]]:
-    """Each file with its entry and index, as its scan ends."""
-    task = partial(_scan_or_damage, storage, whole_names)
+) -> Iterator[Scanned]:
+    """Each file's scan, as it ends. Pass each one to `check_repeats`."""
+    task = partial(_scan_or_damage, storage, whole_names=whole_names, check_order=check_order)
     total = sum(file.size for file in files)
     with (
         progress_bar("Indexing", total, show=progress and bool(files)) as advance,
@@ -126,7 +155,7 @@ def scan_files(
         for number, result in done:
             advance(files[number].size)
             if not isinstance(result, DamagedError):
-                yield files[number], *result
+                yield result
             elif policy is None:
                 raise result
             else:
@@ -143,31 +172,67 @@ def suited_to(items: Sequence[Shard | FileInfo], fan_out: FanOut) -> FanOut:
 
 
 def _scan_or_damage(
-    storage: Storage, whole_names: bool, file: FileInfo
-) -> tuple[ShardEntry, bytes] | DamagedError:
-    attempt = partial(scan, storage, file, whole_names=whole_names)
+    storage: Storage, file: FileInfo, *, whole_names: bool, check_order: bool = True
+) -> Scanned | DamagedError:
+    repeats: list[DamagedError] = []
+    attempt = partial(
+        scan, storage, file, whole_names=whole_names, check_order=check_order, repeats=repeats
+    )
     try:
-        return refetch_on_damage(file.url, attempt, tries=_SCAN_TRIES)
+        entry, index = refetch_on_damage(file.url, attempt, tries=_SCAN_TRIES)
     except DamagedError as error:
         return error
+    info = {"repeats": {"first": str(repeats[0]), "count": len(repeats)}} if repeats else {}
+    return Scanned(file, entry, index, info)
 
 
 def cached_shard(file: FileInfo, whole_names: bool = False) -> Shard | None:
     """The shard as this machine has scanned it, if it has and the file is unchanged."""
+    scanned = cached_scan(file, whole_names)
+    return None if scanned is None else _shard_in_cache(scanned, whole_names)
+
+
+def cached_scan(file: FileInfo, whole_names: bool = False) -> Scanned | None:
     if (data := derived.load(_cache_name(file, whole_names))) is not None:
         with suppress(DataError):
-            (entry,) = decode_manifest(data, file.url).shards
-            check_index(derived.load(index_name(entry)) or b"", entry, file.url)
-            return Shard(file.url, entry, str(derived.path(index_name(entry))), {})
+            (entry,), info = decode_manifest(data, file.url)
+            index = derived.load(index_name(entry)) or b""
+            check_index(index, entry, file.url)
+            return Scanned(file, entry, index, info)
     return None
 
 
-def keep_shard(file: FileInfo, entry: ShardEntry, index: bytes, whole_names: bool = False) -> Shard:
+def keep_shard(scanned: Scanned, whole_names: bool = False) -> Shard:
     """Keep a scan's result for this machine."""
+    file, entry, index, info = scanned
     if derived.store(index_name(entry), index):
-        derived.store(_cache_name(file, whole_names), Manifest([entry], {}).encode())
-        return Shard(file.url, entry, str(derived.path(index_name(entry))), {})
-    return Shard(file.url, entry, index, {})
+        derived.store(_cache_name(file, whole_names), Manifest([entry], info).encode())
+        return _shard_in_cache(scanned, whole_names)
+    return Shard(file.url, entry, index, info)
+
+
+def scan_again(storage: Storage, shard: Shard) -> Shard:
+    """A shard whose index the cache has lost, with that index in memory and back in the cache."""
+    file = FileInfo(shard.url, shard.entry["size"], shard.entry["version"])
+    with derived.lock(shard.entry["index"]):
+        known = cached_scan(file, shard.whole_names)  # Another worker may have been first.
+        found = known or _scan_or_damage(storage, file, whole_names=shard.whole_names)
+        if isinstance(found, DamagedError):
+            raise found
+        if found.entry["runs"]["checksum"] != shard.entry["runs"]["checksum"]:
+            raise DamagedError(
+                f"The shard {urls.redact(shard.url)} has changed since it was first read: it is "
+                "damaged, or was replaced. Restore it from a copy."
+            )
+        if known is None:
+            keep_shard(found, shard.whole_names)
+    return Shard(shard.url, found.entry, found.index_file, shard.info)
+
+
+def _shard_in_cache(scanned: Scanned, whole_names: bool) -> Shard:
+    file, entry, _, info = scanned
+    index_file = str(derived.path(index_name(entry)))
+    return Shard(file.url, entry, index_file, info, in_cache=True, whole_names=whole_names)
 
 
 def _cache_name(file: FileInfo, whole_names: bool) -> str:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
+from tokenstream.catalog import bases
 from tokenstream.errors import DataError, NotFoundError, StorageError
 from tokenstream.formats.index.manifest import (
     MANIFEST_NAME,
@@ -29,6 +30,8 @@ class Shard(NamedTuple):
     entry: ShardEntry
     index_file: str | bytes  # its URL; or its bytes, where it could not be stored
     info: dict[str, Any]  # of the manifest that lists it
+    in_cache: bool = False  # This machine scanned it, and can do so again if the index is lost.
+    whole_names: bool = False  # as it was scanned
 
     @property
     def is_sequential(self) -> bool:
@@ -67,12 +70,16 @@ def unlisted_files(
     """Shards in the folders of manifests that do not list them, so that readers leave them out."""
     listed = {item.url for item in items}
     files: list[FileInfo] = []
-    for location in locations:
-        if not urls.has_glob(location) and not is_shard_name(urls.name(location)):
+    for url in (url for location in locations for url in expand.braces(location)):
+        folder = urls.parent(url) if urls.name(url) == MANIFEST_NAME else url
+        if not urls.has_glob(folder) and not is_shard_name(urls.name(folder)):
             with suppress(StorageError):  # A web server has no listings.
-                manifest = read_manifest(storage, location)
-                if manifest and "base" not in manifest.info:
-                    files += list_folder(storage, location)
+                manifest = read_manifest(storage, folder)
+                if manifest and not manifest.info.get("subset"):
+                    base = manifest.info.get("base", folder)
+                    bases.follow(base, folder, storage, locations)
+                    found = expand.below(storage, base)
+                    files += [file for file in found if is_shard_name(urls.name(file.url))]
     return [file for file in files if file.url not in listed]
 
 
@@ -107,7 +114,7 @@ def manifest_shards(manifest: Manifest, folder: str) -> list[Shard]:
 
 def list_source(locations: Sequence[str], storage: Storage) -> Listing:
     """The shards of normalized `locations`, in the order given and then by name."""
-    lister = _Lister(storage)
+    lister = _Lister(storage, locations)
     expanded = [url for location in locations for url in expand.braces(location)]
     parts = [lister.list_one(expanded[0])]  # Alone, so that the threads find its manifest read.
     parts += prefetch_map(lister.list_one, expanded[1:], threads=8)
@@ -133,8 +140,8 @@ def list_folder(storage: Storage, folder: str, *, with_manifests: bool = False) 
 class _Lister:
     """Finds the shards at URLs, and reads the manifest of each folder that holds some once."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, storage: Storage, locations: Sequence[str]) -> None:
+        self._storage, self._locations = storage, locations
         self._indexed = cache(self._indexed_in)
 
     def list_one(self, url: str) -> Listing:
@@ -147,16 +154,21 @@ class _Lister:
             known = None if "?" in url else self._indexed(urls.parent(url)).get(url)
             if item := known or self._storage.stat(url):
                 return Listing([item], growing=False)
-        if manifest := read_manifest(self._storage, url):
+        if manifest := self._manifest(url):
             return Listing([*manifest_shards(manifest, url)], bool(manifest.info.get("scanned")))
         if file := self._storage.stat(url):
             return Listing([file], growing=False)
         self._refuse_unfinished(url)
         if listing := self._folder(url):
             return listing
+        endings = ", ".join(_SHARD_ENDINGS)
+        if others := expand.below(self._storage, url):
+            found = f"holds no {endings} file, only others such as {urls.name(others[0].url)}"
+        else:
+            found = f"does not exist, or holds no {endings} file"
         raise NotFoundError(
-            f"{urls.redact(url)} does not exist, or holds no {', '.join(_SHARD_ENDINGS)} file. "
-            "Check the URL. To make shards from text, run `tokenstream write`."
+            f"{urls.redact(url)} {found}. Check the URL. To make shards from text or tables, run "
+            "`tokenstream write`."
         )
 
     def _folder(self, folder: str) -> Listing | None:
@@ -185,8 +197,13 @@ class _Lister:
         return Listing(items, growing=True)
 
     def _indexed_in(self, folder: str) -> dict[str, Shard]:
-        manifest = read_manifest(self._storage, folder)
+        manifest = self._manifest(folder)
         return {shard.url: shard for shard in manifest_shards(manifest, folder)} if manifest else {}
+
+    def _manifest(self, folder: str) -> Manifest | None:
+        if manifest := read_manifest(self._storage, folder):
+            bases.follow(manifest.info.get("base", folder), folder, self._storage, self._locations)
+        return manifest
 
     def _refuse_unfinished(self, folder: str) -> None:
         if self._storage.stat(urls.join(folder, MARKER_NAME)):

@@ -1,20 +1,24 @@
 """Fetching runs and their tables, verified against the manifest."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
+from typing import TypeVar
 
 import xxhash
 
-from tokenstream.catalog.catalog import Run
+from tokenstream.catalog.catalog import Run, scan_again
 from tokenstream.catalog.containers import Container, Containers
 from tokenstream.catalog.listing import Shard
-from tokenstream.errors import DamagedError, NotFoundError
+from tokenstream.errors import DamagedError, DataError, NotFoundError, StorageError
 from tokenstream.formats import limits
 from tokenstream.formats.bf16.container import Profile
 from tokenstream.formats.index.builder import check_index, table_ranges
-from tokenstream.formats.index.manifest import checksum
-from tokenstream.formats.index.table import RunTable
+from tokenstream.formats.index.manifest import checksum, index_name
+from tokenstream.formats.index.table import RunTable, check_table
 from tokenstream.storage import Storage, urls
+from tokenstream.storage.cache import derived
+
+T = TypeVar("T")
 
 # What `on_error="skip"` may pass over. A network that is down is not damage.
 SKIPPABLE = (DamagedError, NotFoundError)
@@ -73,8 +77,42 @@ class RunReader:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._containers = Containers(storage)
+        # By URL, what a second scan found that the cache cannot hold.
+        self._scanned_again: dict[str, Shard | DamagedError] = {}
 
     def index_file(self, shard: Shard) -> bytes:
+        return self._from_index(shard, self._read_index)
+
+    def tables(self, shard: Shard) -> Iterator[RunTable]:
+        """The table of each run, from one read of the index and none of the shard."""
+        shard, data = self._from_index(shard, lambda found: (found, self._read_index(found)))
+        for number, (start, end) in enumerate(table_ranges(shard.entry)):
+            yield parse_table(Run(shard, number), memoryview(data)[start:end])
+
+    def table(self, run: Run) -> RunTable:
+        return self._from_index(run.shard, lambda found: self._read_table(Run(found, run.number)))
+
+    def _from_index(self, shard: Shard, read: Callable[[Shard], T]) -> T:
+        """A fault in the cache's index is none of the shard's, which is then scanned again."""
+        try:
+            return read(shard)
+        except (DataError, StorageError):
+            if not shard.in_cache:
+                raise
+        found = self._scanned_again.get(shard.url)
+        if isinstance(found, DamagedError):
+            raise DamagedError(str(found))
+        if found is None:
+            try:
+                found = scan_again(self._storage, shard)
+            except DamagedError as error:
+                self._scanned_again[shard.url] = DamagedError(str(error))
+                raise
+            if derived.load(index_name(found.entry)) != found.index_file:
+                self._scanned_again[shard.url] = found
+        return read(found)
+
+    def _read_index(self, shard: Shard) -> bytes:
         if isinstance(shard.index_file, bytes):
             return shard.index_file
         label = urls.redact(shard.index_file)
@@ -88,23 +126,17 @@ class RunReader:
         except NotFoundError:
             raise _no_index(shard) from None
 
-    def tables(self, shard: Shard) -> Iterator[RunTable]:
-        """The table of each run, from one read of the index and none of the shard."""
-        data = memoryview(self.index_file(shard))
-        for start, end in table_ranges(shard.entry):
-            yield RunTable(data[start:end], _table_label(shard))
-
-    def table(self, run: Run) -> RunTable:
-        shard, what = run.shard, _table_label(run.shard)
+    def _read_table(self, run: Run) -> RunTable:
+        shard = run.shard
         start, end = table_ranges(shard.entry)[run.number]
         if isinstance(shard.index_file, bytes):
-            return RunTable(shard.index_file[start:end], what)
+            return parse_table(run, shard.index_file[start:end])
         try:
             return self._storage.parse_range(
                 shard.index_file,
                 start,
                 end,
-                parse=lambda data: RunTable(data, what),
+                parse=partial(parse_table, run),
                 cache_key=f"table-{shard.entry['index']}-{run.number}",
             )
         except NotFoundError:
@@ -121,11 +153,19 @@ class RunReader:
             data, damage = _salvage(container, run), error
         if runs["table_at"] and not damage:
             at, size = runs["table_at"][run.number], runs["table_size"][run.number]
-            table = RunTable(memoryview(data)[at : at + size], _table_label(run.shard))
+            table = parse_table(run, memoryview(data)[at : at + size])
         else:
             table = self.table(run)
         limits.BLOCK.check(max(table.block_plain_size), f"A block of {urls.redact(run.shard.url)}")
         return FetchedRun(run.shard, container, table, data, damage)
+
+
+def parse_table(run: Run, data: bytes | memoryview) -> RunTable:
+    """The run's table, once it is known to agree with the manifest."""
+    label = _table_label(run.shard)
+    table = RunTable(data, label)
+    check_table(table, run.shard.entry, run.number, label)
+    return table
 
 
 def _check_run(run: Run, data: bytes | memoryview) -> None:

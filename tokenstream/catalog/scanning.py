@@ -1,8 +1,10 @@
 """Reading a shard that has no index: once through, in bounded memory."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from functools import partial
+from itertools import islice
 
 import xxhash
 
@@ -14,7 +16,7 @@ from tokenstream.formats.index.builder import BLOCK_SIZE, IndexBuilder
 from tokenstream.formats.index.manifest import ShardEntry, checksum, is_sequential
 from tokenstream.formats.index.table import Block
 from tokenstream.formats.samples.describe import SampleInfo, describe
-from tokenstream.formats.samples.keys import Grouper, RawSample
+from tokenstream.formats.samples.keys import ClipNamesError, Grouper, RawSample
 from tokenstream.storage import FileInfo, Storage, urls
 
 _LARGEST_FRAME = 8 << 20  # A frame with more plain bytes than this is too coarse to be a block.
@@ -26,9 +28,20 @@ class _NotBlocks(Exception):
 
 
 class SampleStream:
-    """A shard's samples in order. With its `entry`, each run is checked as its last byte passes."""
+    """A shard's samples in order. With its `entry`, each run is checked as its last byte passes.
 
-    def __init__(self, storage: Storage, url: str, entry: ShardEntry | None = None) -> None:
+    With `on_repeat`, a sample that has a member twice is left out, and its error goes there.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        url: str,
+        entry: ShardEntry | None = None,
+        *,
+        on_repeat: Callable[[DamagedError], None] | None = None,
+    ) -> None:
+        self._on_repeat = on_repeat
         self._storage = storage
         self._url = url
         self._entry = entry
@@ -36,6 +49,16 @@ class SampleStream:
         self.metadata: bytes | None = None  # its manifest.json, once it has been read through
 
     def __iter__(self) -> Iterator[RawSample]:
+        given = 0
+        try:
+            # An indexed shard's order was checked by its scan, or is as its writer was told.
+            for sample in self._read(check_order=self._entry is None):
+                given += 1
+                yield sample
+        except ClipNamesError:  # Each clip is whole, so nothing is torn.
+            yield from islice(self._read(check_order=False), given, None)
+
+    def _read(self, check_order: bool) -> Iterator[RawSample]:
         label, entry = urls.redact(self._url), self._entry
         with closing(self._storage.stream(self._url)) as source:
             plain_runs = entry is not None and is_sequential(entry)
@@ -47,9 +70,16 @@ class SampleStream:
                 return
             plain = compression.decompress_stream(chunks, kind, label)
             plain = checked_runs(plain, entry, label) if plain_runs else plain
-            grouper = Grouper(label)
-            yield from grouper.samples(tar.read_members(plain, label))
+            grouper = Grouper(label, check_order=check_order, on_repeat=self._on_repeat)
+            yield from grouper.read(plain, partial(_plain_bytes, self._storage, self._url))
             self.metadata = grouper.shard_metadata
+
+
+def _plain_bytes(storage: Storage, url: str) -> Iterator[bytes]:
+    label = urls.redact(url)
+    with closing(storage.stream(url)) as source:
+        kind, chunks = compression.sniff(source, label)
+        yield from compression.decompress_stream(chunks, kind, label)
 
 
 def checked_runs(chunks: Iterable[bytes], entry: ShardEntry | None, label: str) -> Iterator[bytes]:
@@ -77,19 +107,40 @@ def _mismatch(label: str, place: str) -> DamagedError:
 
 
 def scan(
-    storage: Storage, file: FileInfo, *, whole_names: bool = False
+    storage: Storage,
+    file: FileInfo,
+    *,
+    whole_names: bool = False,
+    check_order: bool = True,
+    repeats: list[DamagedError] | None = None,
 ) -> tuple[ShardEntry, bytes]:
-    """A shard's manifest entry and index file."""
-    try:
-        entry, index = _scan(storage, file.url, whole_names, by_frames=True)
-    except _NotBlocks:
-        entry, index = _scan(storage, file.url, whole_names, by_frames=False)
-    entry["version"] = file.version
-    return entry, index
+    """A shard's manifest entry and index file.
+
+    With `repeats`, a sample that has a member twice is left out, and its error is put there.
+    """
+    by_frames = True
+    while True:  # Each of the two discoveries below is made at most once.
+        if repeats:
+            repeats.clear()
+        grouper = Grouper(
+            urls.redact(file.url),
+            whole_names=whole_names,
+            check_order=check_order,
+            on_repeat=None if repeats is None else repeats.append,
+        )
+        try:
+            entry, index = _scan(storage, file.url, grouper, by_frames)
+        except _NotBlocks:
+            by_frames = False
+        except ClipNamesError:
+            whole_names = True
+        else:
+            entry["version"] = file.version
+            return entry, index
 
 
 def _scan(
-    storage: Storage, url: str, whole_names: bool, by_frames: bool
+    storage: Storage, url: str, grouper: Grouper, by_frames: bool
 ) -> tuple[ShardEntry, bytes]:
     label = urls.redact(url)
     with closing(storage.stream(url)) as source:
@@ -101,8 +152,7 @@ def _scan(
         stored = Recorder(chunks, label, keep=by_frames)
         on_frame = frames.append if by_frames else None
         plain = Recorder(compression.decompress_stream(stored, kind, label, on_frame), label)
-        grouper = Grouper(label, whole_names=whole_names)
-        samples = grouper.samples(tar.read_members(plain, label))
+        samples = grouper.read(plain, partial(_plain_bytes, storage, url))
         cutter = _Cutter(plain, stored if by_frames else None)
         if by_frames:
             _cut_at_frames(cutter, samples, frames, label)

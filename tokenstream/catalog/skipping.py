@@ -6,7 +6,6 @@ from collections.abc import Hashable
 from tokenstream.arguments import whole_number
 from tokenstream.errors import DamagedError
 from tokenstream.runtime.counters import Counters
-from tokenstream.runtime.progress import printable
 
 DEFAULT_MAX_SKIPPED = 100
 
@@ -24,17 +23,22 @@ class SkipPolicy:
         self._counters, self._unit = counters, unit
         self._seen: dict[Hashable, object] = {}
 
-    def handle(self, error: Exception, place: Hashable) -> None:
-        """Raise `error`, or record that `place` is passed over. A place counts only once."""
+    @property
+    def is_spent(self) -> bool:
+        return len(self._seen) > self._limit
+
+    def handle(self, error: Exception, place: Hashable, count: int = 1) -> None:
+        """Raise `error`, or record that `count` units at `place` are passed over, only once."""
         if not self.skips:
             raise error
         mark = object()
         is_new = self._seen.setdefault(place, mark) is mark  # atomic, so it needs no lock
-        if len(self._seen) > self._limit:
+        self._seen.update(dict.fromkeys((place, unit) for unit in range(1, count)))
+        if self.is_spent:
             raise DamagedError(
                 f"More than max_skipped={self._limit} {self._unit} are damaged. The last: {error} "
                 "`tokenstream verify` lists every damaged shard."
             ) from error
         if is_new:
-            self._counters.add(f"skipped_{self._unit}")
-            _log.warning("Passing over damaged data. %s", printable(error))
+            self._counters.add(f"skipped_{self._unit}", count)
+            _log.warning("Passing over damaged data. %s", error)

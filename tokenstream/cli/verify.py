@@ -6,7 +6,7 @@ import typer
 
 from tokenstream.arguments import format_size
 from tokenstream.cli.options import Cluster, Quiet, StorageOptions, Workers, storage_options
-from tokenstream.runtime.progress import printable
+from tokenstream.errors import printable
 
 
 def verify(
@@ -20,6 +20,7 @@ def verify(
 ) -> None:
     """Read every shard, and list the damaged ones. Exits with 1 if there are any."""
     import tokenstream as ts
+    from tokenstream.catalog.videos import describe_repeats
 
     report = ts.verify(
         sources,
@@ -29,12 +30,15 @@ def verify(
         storage_options=storage_options(options),
     )
     for url, cause in report.damaged.items():
-        print(f"damaged: {printable(url)}\n  {printable(cause)}")
+        verdict = "not read" if url in report.unsupported else "damaged"
+        print(f"{verdict}: {printable(url)}\n  {printable(cause)}")
     if report.unlisted:
         print(
             f"Not in the manifest, so left out by readers: {len(report.unlisted):,}, such as "
             f"{printable(report.unlisted[0])}. `tokenstream index` adds them."
         )
+    if report.repeated_videos:
+        print(describe_repeats(report.repeated_videos))
     if report.unindexed:
         print(
             f"With no stored index, so checked only by their own checksums: {report.unindexed:,}. "

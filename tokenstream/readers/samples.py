@@ -4,6 +4,7 @@ import logging
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from itertools import islice
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,6 +21,7 @@ from tokenstream.formats.bf16.container import Profile
 from tokenstream.formats.index.manifest import digest
 from tokenstream.formats.samples import decode as members
 from tokenstream.formats.samples.describe import describe
+from tokenstream.formats.samples.keys import RawSample
 from tokenstream.plan.shuffle import permutation
 from tokenstream.readers.agreement import Agreement
 from tokenstream.readers.base import Dataset, EpochSetting, to_tensor, worker_slot
@@ -60,7 +62,8 @@ class SampleDataset(Dataset[dict[str, Any]]):
         decode: Decode npz, npy, json and txt members. Nothing is ever unpickled.
         decoders: For members that are still bytes, tried in turn: functions of (name, bytes) that
             return a value or None, or WebDataset's names for image forms, such as "pil" or "rgb8".
-        on_error: "skip" passes over a damaged block, or the rest of a shard that has no index.
+        on_error: "skip" passes over a damaged sample or block, or the rest of a shard that has no
+            index. Each process logs and counts them, and raises past `max_skipped`.
     """
 
     def __init__(
@@ -83,6 +86,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
         self._seed = seed_if(shuffle, seed)
         counters = Counters()
         self._source = source_spec(source, storage_options)
+        self._source.warn_of_unused("SampleDataset")
         self._buffer_size = whole_number(shuffle_buffer, "shuffle_buffer", 1)
         self._decode = decode
         self._decoders = [
@@ -152,7 +156,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
                     if not keeps or any(keeps.keeps(key, meta, label) for key, meta in pairs):
                         return unit, reader.fetch(run, salvage=self._policy.skips)
                 except SKIPPABLE as error:
-                    self._policy.handle(error, (label, run.number))
+                    self._policy.handle(error, (label, run.number), run.estimated_blocks)
             return unit, None
 
         with closing(prefetch_map(fetch, units, threads=4, ahead=4)) as fetched:
@@ -168,7 +172,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
             try:
                 samples = list(run.block_samples(block))
             except SKIPPABLE as error:
-                self._policy.handle(error, (run.label, table.block_checksum[block]))
+                self._policy.handle(error, (run.label, block, table.block_checksum[block]))
                 continue
             for number, views in samples:
                 key = table.keys[number]
@@ -179,15 +183,26 @@ class SampleDataset(Dataset[dict[str, Any]]):
 
     def _read_shard(self, url: str, unit: _Unit) -> Iterator[_Raw]:
         label, keeps = urls.redact(url), self._source.filter
-        try:
-            for number, (key, found) in enumerate(SampleStream(self._storage, url)):
-                if number % unit.step != unit.first:
+        for key, found in islice(self._whole_samples(url), unit.first, None, unit.step):
+            parts = [(extension, 0, member.data) for extension, member in found.items()]
+            try:
+                if keeps and not keeps.keeps(key, describe(key, parts, label).meta or {}, label):
                     continue
-                parts = [(extension, 0, member.data) for extension, member in found.items()]
-                if not keeps or keeps.keeps(key, describe(key, parts, label).meta or {}, label):
-                    yield _Raw(key, {extension: data for extension, _, data in parts}, label, None)
+            except SKIPPABLE as error:
+                self._policy.handle(error, (label, key))
+                continue
+            yield _Raw(key, {extension: data for extension, _, data in parts}, label, None)
+
+    def _whole_samples(self, url: str) -> Iterator[RawSample]:
+        """The samples of a shard that has no index, as far as it can be read."""
+        try:
+            yield from SampleStream(
+                self._storage, url, on_repeat=lambda error: self._policy.handle(error, str(error))
+            )
         except SKIPPABLE as error:
-            self._policy.handle(error, label)
+            if self._policy.is_spent:
+                raise
+            self._policy.handle(error, urls.redact(url))
 
     def _decoded(self, raw: _Raw) -> dict[str, Any]:
         if self._decode:

@@ -1,5 +1,6 @@
 """Storing the indexes of shards that others wrote, so that no machine has to scan them again."""
 
+import logging
 import os
 from collections.abc import Mapping
 from concurrent.futures import Executor
@@ -8,8 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tokenstream.catalog import snapshots
-from tokenstream.catalog.catalog import Catalog, cached_shard, keep_shard, scan_files
+from tokenstream.catalog import bases, snapshots
+from tokenstream.catalog.catalog import (
+    Catalog,
+    Scanned,
+    cached_scan,
+    check_repeats,
+    keep_shard,
+    scan_files,
+)
 from tokenstream.catalog.listing import (
     Shard,
     list_folder,
@@ -18,7 +26,6 @@ from tokenstream.catalog.listing import (
     read_manifest,
     shared_info,
 )
-from tokenstream.catalog.runs import RunReader
 from tokenstream.errors import DamagedError, ExistsError, NotFoundError
 from tokenstream.formats.index.manifest import (
     INDEX_FOLDER,
@@ -30,6 +37,8 @@ from tokenstream.formats.index.manifest import (
 from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import FileInfo, Storage, expand, urls
+
+_log = logging.getLogger("tokenstream")
 
 
 @dataclass(frozen=True)
@@ -76,25 +85,33 @@ def index(
     info = _inherited_info(storage, base, files)
     present = {file.url for file in storage.list(urls.join(target, INDEX_FOLDER))}
     known = {shard.url: shard for shard in manifest_shards(old, target)} if old else {}
-    reader = RunReader(storage)
     entries: dict[FileInfo, ShardEntry] = {}
     new: list[FileInfo] = []
     for file in files:
         shard = known.get(file.url)
         if shard and _describes(shard, file) and shard.index_file in present:
             entries[file] = shard.entry
-        elif shard := cached_shard(file):
-            entries[file] = _store(storage, target, shard.entry, reader.index_file(shard))
+        elif scanned := cached_scan(file):
+            entries[file] = _store(storage, target, scanned)
         else:
             new.append(file)
-    for file, entry, data in scan_files(storage, new, progress=progress, fan_out=fan_out):
-        entries[file] = _store(storage, target, entry, data)
-        keep_shard(file, entry, data)  # An interrupted run continues from these.
+    # Our writer may give a key twice, which in another's tar is a sample torn in two.
+    is_ours = written and all(file.url in known for file in new)
+    scans = scan_files(storage, new, check_order=not is_ours, progress=progress, fan_out=fan_out)
+    for scanned in scans:
+        entries[scanned.file] = _store(storage, target, scanned)
+        keep_shard(scanned)  # An interrupted run continues from these.
 
     named: list[ShardEntry] = [{**entries[f], "name": urls.relative(f.url, base)} for f in files]
     manifest = Manifest(named, info | {"scanned": True})
     if target != base:
         manifest.info["base"] = urls.redact(base)
+        if not is_folder:
+            manifest.info["subset"] = True
+        if bases.needs_trust(urls.redact(base), target):
+            _log.warning(
+                "To read this remote index, set %s=%s", bases.TRUST_VARIABLE, urls.redact(base)
+            )
     catalog = Catalog(manifest_shards(manifest, target), growing=True)
     if old is None or old.shards != named or (not written and old.info != manifest.info):
         # The snapshot first: a manifest must never name one that is not there.
@@ -139,7 +156,8 @@ def _is_inside(url: str, folder: str) -> bool:
 def _inherited_info(storage: Storage, base: str, files: list[FileInfo]) -> dict[str, Any]:
     """An EOS id and the like, from the manifest of `base` or those of the data sets below it."""
     if (manifest := _readable_manifest(storage, base)) is not None:
-        return {name: value for name, value in manifest.info.items() if name != "base"}
+        info = manifest.info
+        return {name: info[name] for name in info if name not in ("base", "subset")}
     folders = sorted({urls.parent(file.url) for file in files} - {base})
     known: dict[str, Shard] = {}
     manifests = prefetch_map(partial(_readable_manifest, storage), folders, threads=8)
@@ -164,9 +182,10 @@ def _describes(shard: Shard, file: FileInfo) -> bool:
     return shard.entry["size"] == file.size and shard.entry["version"] in ("", file.version)
 
 
-def _store(storage: Storage, target: str, entry: ShardEntry, data: bytes) -> ShardEntry:
-    storage.write(urls.join(target, index_name(entry)), data)
-    return entry
+def _store(storage: Storage, target: str, scanned: Scanned) -> ShardEntry:
+    check_repeats(scanned)
+    storage.write(urls.join(target, index_name(scanned.entry)), scanned.index_file)
+    return scanned.entry
 
 
 def _readable_manifest(storage: Storage, folder: str) -> Manifest | None:

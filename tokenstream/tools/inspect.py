@@ -1,5 +1,6 @@
 """What a source holds, worked out from its indexes."""
 
+import dataclasses
 import json
 import math
 from collections import Counter
@@ -12,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from tokenstream.arguments import whole_number
+from tokenstream.catalog import videos
 from tokenstream.catalog.catalog import Catalog, Run, open_catalog
 from tokenstream.catalog.listing import Shard, unlisted_files
-from tokenstream.catalog.runs import RunReader
+from tokenstream.catalog.runs import RunReader, parse_table
 from tokenstream.catalog.source import Location, Source, SourceSpec, source_spec
 from tokenstream.errors import DataError
 from tokenstream.formats.index.builder import shard_metadata, table_ranges
@@ -35,6 +37,15 @@ from tokenstream.tokens.spec import (
 
 _SHOWN_IDS = 16
 _DECODED_IDS = 200
+_USED_IN_A_PLAN = (
+    "field",
+    "mask_field",
+    "skip_missing",
+    "eos_id",
+    "bos_id",
+    "codebooks",
+    "batch_axis",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +68,8 @@ class Inspection:
     packing: dict[str, dict[str, float]]  # for each way to pack: rows, padding and overlong
     info: dict[str, Any]  # tokenizer, eos_id, bos_id, codecs and sample_rate, where stored
     examples: list[dict[str, Any]]
-    notes: list[str]  # why something above is missing
+    notes: list[str]  # why something above is missing, or is not what it seems
+    repeated_videos: list[str] = dataclasses.field(default_factory=list)  # written more than once
 
 
 def inspect(
@@ -79,6 +91,10 @@ def inspect(
     """
     spec, count = source_spec(source, storage_options), whole_number(examples, "examples")
     seq_len = None if seq_len is None else whole_number(seq_len, "seq_len", 1)
+    if seq_len is None:
+        spec.warn_of_unused("inspect without seq_len", used={"field", "mask_field"})
+    else:
+        spec.warn_of_unused("inspect", used=_USED_IN_A_PLAN)
     decoder = None if tokenizer is None else load_tokenizer(tokenizer)
     storage = Storage(spec.storage_options)
     catalog, reader = open_catalog(spec.urls, storage, progress=progress), RunReader(storage)
@@ -93,6 +109,8 @@ def inspect(
         for summary in prefetch_map(summarise, catalog.shards, threads=4):
             total.add(summary)
             advance(1)
+    if repeated := videos.repeated_videos(total.video_starts.values()):
+        notes.append(videos.describe_repeats(repeated))
     summaries = field_summaries(catalog)
     stored = {name: catalog.info_values(name) for name in ("tokenizer", "eos_id", "bos_id")}
     info = {name: found[0] for name, found in stored.items() if len(found) == 1}
@@ -122,6 +140,7 @@ def inspect(
         info={name: value for name, value in info.items() if value is not None} | total.info,
         examples=list(islice(_examples(total.runs, reader, spec, field, decoder), count)),
         notes=notes,
+        repeated_videos=repeated,
     )
 
 
@@ -138,12 +157,17 @@ class _Summary:
         self.metadata: set[str] = set()
         self.info: dict[str, Any] = {}
         self.runs: list[Run] = []  # those with a sample that the source keeps
+        self.video_starts: dict[str, list[videos.VideoStart]] = {}  # by shard
 
     @classmethod
     def of(cls, shard: Shard, index_file: bytes, spec: SourceSpec, field: str | None) -> "_Summary":
         summary, label = cls(), urls.redact(shard.url)
-        for number, (start, end) in enumerate(table_ranges(shard.entry)):
-            table = RunTable(index_file[start:end], f"The index of {label}")
+        tables = [
+            parse_table(Run(shard, number), index_file[start:end])
+            for number, (start, end) in enumerate(table_ranges(shard.entry))
+        ]
+        summary.video_starts[shard.url] = videos.video_starts(tables)
+        for number, table in enumerate(tables):
             if kept := _kept(table, spec, label):
                 summary.count(table, kept, field)
                 summary.runs.append(Run(shard, number))
@@ -163,6 +187,7 @@ class _Summary:
         self.metadata.update(other.metadata)
         self.info = self.info or other.info
         self.runs += other.runs
+        self.video_starts |= other.video_starts
 
     def count(self, table: RunTable, kept: list[int], field: str | None) -> None:
         self.samples += len(kept)

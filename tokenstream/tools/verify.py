@@ -1,23 +1,24 @@
 """Reading every byte of a source from where it is stored, to find each damaged shard."""
 
+import json
 import logging
 import time
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from tokenstream.catalog import videos
+from tokenstream.catalog.audit import audit
 from tokenstream.catalog.catalog import cached_shard, suited_to
 from tokenstream.catalog.listing import Shard, list_source, stored_size, unlisted_files
 from tokenstream.catalog.runs import RunReader
-from tokenstream.catalog.scanning import checked_runs, scan
+from tokenstream.catalog.scanning import scan
 from tokenstream.catalog.source import Location, Source, source_spec
 from tokenstream.errors import DamagedError, DataError, NotFoundError, VersionError
-from tokenstream.formats import compression
-from tokenstream.formats.index.manifest import ShardEntry, digest
+from tokenstream.formats.index.manifest import digest
 from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.runtime.threads import prefetch_map
@@ -39,6 +40,8 @@ class VerifyReport:
     damaged: dict[str, str]  # the URL of each damaged or missing shard, and what is wrong with it
     unindexed: int  # whole shards with no stored index, checked only by their own checksums
     unlisted: list[str]  # shards that their folder's manifest does not list, so readers skip them
+    repeated_videos: list[str] = field(default_factory=list)  # written more than once
+    unsupported: list[str] = field(default_factory=list)  # of `damaged`, those that may be whole
 
     @property
     def ok(self) -> bool:
@@ -50,7 +53,9 @@ class VerifyReport:
 
 class _Verdict(NamedTuple):
     samples: int
+    video_starts: Sequence[videos.VideoStart] = ()
     damage: str | None = None
+    is_unsupported: bool = False  # of a kind or size that is not read
 
 
 class _Journal:
@@ -61,23 +66,28 @@ class _Journal:
         indexes = [item.entry["index"] for item in items if isinstance(item, Shard)]
         self._path = derived.path(f"checks/{digest([files, indexes])}")
 
-    def earlier(self) -> dict[int, int]:
+    def earlier(self) -> dict[int, _Verdict]:
         with suppress(OSError, ValueError):
             if time.time() - self._path.stat().st_mtime < _JOURNAL_SECONDS:
                 lines = self._path.read_text().split("\n")[:-1]  # The last may be cut.
-                return {int(number): int(samples) for number, samples in map(str.split, lines)}
+                return dict(map(_journal_entry, lines))
         self.finish()
         return {}
 
-    def record(self, number: int, samples: int) -> None:
+    def record(self, number: int, verdict: _Verdict) -> None:
         with suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a") as file:
-                file.write(f"{number} {samples}\n")
+                file.write(f"{number} {verdict.samples} {json.dumps(verdict.video_starts)}\n")
 
     def finish(self) -> None:
         with suppress(OSError):
             self._path.unlink()
+
+
+def _journal_entry(line: str) -> tuple[int, _Verdict]:
+    number, samples, *starts = line.split(maxsplit=2)
+    return int(number), _Verdict(int(samples), videos.decode_starts("".join(starts)) or ())
 
 
 def verify(
@@ -96,13 +106,19 @@ def verify(
     """
     fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
     spec = source_spec(source, storage_options)
+    spec.warn_of_unused("verify")
+    if spec.filter:
+        _log.warning("%s: verify reads every sample, whatever `where` or a split keeps.", spec.name)
     storage = Storage(spec.storage_options)
     listed = list_source(spec.urls, storage).items
     unlisted = unlisted_files(spec.urls, storage, listed)
-    items = list({item.url: item for item in [*listed, *unlisted]}.values())
+    # An index that lies elsewhere may be of a few shards of a large folder.
+    is_elsewhere = any(isinstance(item, Shard) and "base" in item.info for item in listed)
+    to_read = listed if is_elsewhere else [*listed, *unlisted]
+    items = list({item.url: item for item in to_read}.values())
     size = sum(map(stored_size, items))
     journal = _Journal(storage, items)
-    verdicts = {number: _Verdict(samples) for number, samples in journal.earlier().items()}
+    verdicts = journal.earlier()
     left = [number for number in range(len(items)) if number not in verdicts]
     if verdicts:
         _log.warning("Continuing an interrupted check, which found %d shards whole", len(verdicts))
@@ -114,7 +130,7 @@ def verify(
         for at, verdict in done:
             verdicts[left[at]] = verdict
             if not verdict.damage:
-                journal.record(left[at], verdict.samples)
+                journal.record(left[at], verdict)
             advance(stored_size(tasks[at]))
     journal.finish()
     judged = [(item, verdicts[number]) for number, item in enumerate(items)]
@@ -125,23 +141,26 @@ def verify(
         damaged={urls.redact(item.url): v.damage for item, v in judged if v.damage},
         unindexed=sum(isinstance(item, FileInfo) and not v.damage for item, v in judged),
         unlisted=[urls.redact(file.url) for file in unlisted],
+        repeated_videos=videos.repeated_videos(v.video_starts for v in verdicts.values()),
+        unsupported=[urls.redact(item.url) for item, v in judged if v.is_unsupported],
     )
 
 
 def _verify(storage: Storage, item: Shard | FileInfo) -> _Verdict:
-    def attempt() -> ShardEntry:
+    def attempt() -> _Verdict:
         return _indexed(storage, item) if isinstance(item, Shard) else _foreign(storage, item)
 
     try:
-        entry = refetch_on_damage(item.url, attempt, tries=_TRIES)
+        return refetch_on_damage(item.url, attempt, tries=_TRIES)
     except VersionError:
         raise
-    except (DataError, NotFoundError) as error:
-        return _Verdict(0, str(error))
-    return _Verdict(sum(entry["runs"]["samples"]))
+    except (DamagedError, NotFoundError) as error:
+        return _Verdict(0, damage=str(error))
+    except DataError as error:
+        return _Verdict(0, damage=str(error), is_unsupported=True)
 
 
-def _indexed(storage: Storage, shard: Shard) -> ShardEntry:
+def _indexed(storage: Storage, shard: Shard) -> _Verdict:
     entry, label = shard.entry, urls.redact(shard.url)
     if (file := storage.stat(shard.url)) is None:
         raise NotFoundError(f"The shard {label} is missing. Restore it from a copy.")
@@ -150,25 +169,17 @@ def _indexed(storage: Storage, shard: Shard) -> ShardEntry:
             f"The shard {label} has {file.size:,} bytes, and its index says {entry['size']:,}: it "
             "was cut short or replaced. Restore it from a copy."
         )
-    if not entry["runs"]["size"]:  # With no samples, it has no checksum.
-        scan(storage, file)
-    with closing(storage.stream(shard.url)) as stored:
-        if shard.is_sequential:
-            kind, chunks = compression.sniff(stored, label)
-            covered = compression.decompress_stream(chunks, kind, label)
-        else:
-            covered = stored
-        deque(checked_runs(covered, entry, label), maxlen=0)
-    RunReader(storage).index_file(shard)
-    return entry
+    tables = audit(storage, shard, RunReader(storage).index_file(shard))
+    return _Verdict(sum(entry["runs"]["samples"]), videos.video_starts(tables))
 
 
-def _foreign(storage: Storage, file: FileInfo) -> ShardEntry:
-    entry = scan(storage, file)[0]
+def _foreign(storage: Storage, file: FileInfo) -> _Verdict:
+    entry, index_file = scan(storage, file)
     known = cached_shard(file)
     if known and known.entry["runs"]["checksum"] != entry["runs"]["checksum"]:
         raise DamagedError(
             f"The shard {urls.redact(file.url)} differs from when this machine indexed it, though "
             "its size and date are the same. Restore it from a copy."
         )
-    return entry
+    tables = RunReader(storage).tables(Shard(file.url, entry, index_file, {}))
+    return _Verdict(sum(entry["runs"]["samples"]), videos.video_starts(tables))
