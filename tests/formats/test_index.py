@@ -150,6 +150,14 @@ def test_a_table_must_match_its_manifest(written, path, value):
         check_table(table, entry, 0, "The index")
 
 
+def test_two_arrays_of_one_name_in_a_sample_count_once(written):
+    body, columns = written
+    columns["member_arrays"] = np.array([4, 0, 2], "u1")
+    columns["array_offset"] = np.zeros(6, "u1")
+    with pytest.raises(ts.DamagedError, match="'tokens' has 6 values, not 9"):
+        check_table(table_of(columns), body["shards"][0], 0, "The index")
+
+
 def test_members_that_share_a_field_name_are_consistent(tmp_path):
     with ts.ShardWriter(tmp_path) as writer:
         writer.write({"__key__": "a", "npz": {"tokens": [1, 2]}, "json": {"tokens": [[0.5], [1]]}})

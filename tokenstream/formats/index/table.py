@@ -152,35 +152,51 @@ class RunTable:
 
     def arrays(self, field: str) -> Arrays:
         kind = self._columns["array_kind"].astype(np.int64)
-        ndim = np.array([k.ndim for k in self.kinds], np.int64)[kind]
-        rows = np.flatnonzero(np.array([k.field == field for k in self.kinds], bool)[kind])
-        member = self._owners("member_arrays")[rows]
-        sample = self.member_sample[member]
-        first = np.flatnonzero(np.diff(sample, prepend=-1))  # Two members may share a field name.
-        rows, member, sample = rows[first], member[first], sample[first]
-        shape_end, ndim = np.cumsum(ndim)[rows], ndim[rows]
-        shape = np.ones((len(rows), int(ndim.max(initial=1))), np.int64)
-        for back in range(1, shape.shape[1] + 1):
-            has_axis = ndim >= back
-            shape[has_axis, -back] = self._columns["array_shape"][shape_end[has_axis] - back]
+        rows = np.array([k.field == field for k in self.kinds], bool)[kind].nonzero()[0]
+        member = rows.copy() if self._has_one_array_each else self._owners("member_arrays")[rows]
+        sample = rows if self._has_one_array_each else self.member_sample[member]
+        if (sample[1:] == sample[:-1]).any():  # Two members share a field name.
+            first = np.flatnonzero(np.diff(sample, prepend=-1))
+            rows, member, sample = rows[first], member[first], sample[first]
         offset = self.member_offset[member].astype(np.int64)
         offset += self._columns["array_offset"][rows].astype(np.int64)
-        return Arrays(sample, member, kind[rows], offset, shape)
+        return Arrays(sample, member, kind[rows], offset, self._shapes(kind, rows))
 
     def field_totals(self) -> dict[str, tuple[int, int]]:
         """For each field, how many samples have it, and how many values they hold."""
-        kind = self._columns["array_kind"].astype(np.intp)
-        arrays = np.bincount(kind, minlength=len(self.kinds)).tolist()
-        values = np.bincount(kind, self._array_sizes, len(self.kinds)).tolist()
-        totals: dict[str, tuple[int, int]] = {}
-        for each, count, size in zip(self.kinds, arrays, values, strict=True):
-            before = totals.get(each.field, (0, 0))
-            totals[each.field] = before[0] + count, before[1] + int(size)
-        if len(self.member_size) > self.sample_count:  # Two members may share a field name.
-            for field in totals:
-                found = self.arrays(field)
-                totals[field] = len(found.sample), int(found.shape.prod(axis=1).sum())
-        return totals
+        fields = list(dict.fromkeys(kind.field for kind in self.kinds))
+        sizes = self._array_sizes
+        if len(fields) == 1 and self._has_one_array_each:
+            return {fields[0]: (len(sizes), int(sizes.sum()))}
+        numbers = {field: number for number, field in enumerate(fields)}
+        field = np.array([numbers[kind.field] for kind in self.kinds], np.int64)
+        field = field.take(self._columns["array_kind"].astype(np.int64))
+        sample = self.member_sample.repeat(self._columns["member_arrays"].astype(np.int64))
+        pairs = sample * len(fields) + field
+        if not (pairs[1:] > pairs[:-1]).all():  # Only the first array of a name counts.
+            first = np.unique(pairs, return_index=True)[1]
+            field, sizes = field[first], sizes[first]
+        samples = np.bincount(field, minlength=len(fields)).tolist()
+        values = np.bincount(field, sizes, len(fields)).tolist()
+        return {name: (samples[n], int(values[n])) for name, n in numbers.items()}
+
+    @cached_property
+    def _has_one_array_each(self) -> bool:
+        """Whether each sample is one member with one array, as most tokenized text is."""
+        counts = self._columns["member_arrays"]
+        return self.sample_count == len(counts) == len(self._array_sizes) and bool(counts.all())
+
+    def _shapes(self, kind: Integers, rows: Integers) -> Integers:
+        axes = self._columns["array_shape"]
+        if len(axes) == len(kind):  # Every array has one axis.
+            return axes[rows, None].astype(np.int64)
+        ndim = np.array([k.ndim for k in self.kinds], np.int64)[kind]
+        ends, ndim = np.cumsum(ndim)[rows], ndim[rows]
+        shapes = np.ones((len(rows), int(ndim.max(initial=1))), np.int64)
+        for back in range(1, shapes.shape[1] + 1):
+            has_axis = ndim >= back
+            shapes[has_axis, -back] = axes[ends[has_axis] - back]
+        return shapes
 
     def _for_each_sample(self, values: Any, types: set[type], name: str) -> list[Any]:
         is_list = type(values) is list and len(values) == self.sample_count
