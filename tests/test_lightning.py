@@ -256,3 +256,9 @@ def test_a_killed_two_process_run_resumes_on_one_to_the_same_weights(url, tmp_pa
     )
     assert before[:8] + resumed.steps == unbroken.steps
     torch.testing.assert_close(resumed.table.weight, unbroken.table.weight)
+
+
+def test_overfitting_trains_on_the_same_first_batches_in_each_epoch(url):
+    first = [rows for _, rows in fit(url, max_steps=2, validate=False).steps]
+    model = fit(url, overfit_batches=2, max_epochs=3)
+    assert model.steps == [(epoch, rows) for epoch in range(3) for rows in first]

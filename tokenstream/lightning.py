@@ -64,10 +64,12 @@ class StreamDataModule(pl.LightningDataModule):
     def setup(self, stage: str) -> None:
         self._join_trainer()
 
-    def train_dataloader(self) -> DataLoader:
+    def train_dataloader(self) -> Any:
         if self._train is None or self._tracker is None:
             raise ValueError("This StreamDataModule was given no train data.")
         self._join_trainer()
+        if self._overfits:
+            return _FromTheStart(self._train)
         if self._refresh and self.trainer is not None:
             if not getattr(self.trainer, "reload_dataloaders_every_n_epochs", 0):
                 raise ValueError("refresh=True needs Trainer(reload_dataloaders_every_n_epochs=1)")
@@ -86,7 +88,7 @@ class StreamDataModule(pl.LightningDataModule):
         return self._evaluation_loaders(self._evaluation["predict"])
 
     def state_dict(self) -> dict[str, Any]:
-        if self._tracker is None:
+        if self._tracker is None or self._overfits:
             return {}
         if self.trainer is not None:
             self._tracker.notice_step(self.trainer)  # An exception may have cut the batch short.
@@ -98,12 +100,18 @@ class StreamDataModule(pl.LightningDataModule):
             self._join_trainer()
             self._tracker.load_stream_state(state_dict)
 
+    @property
+    def _overfits(self) -> bool:
+        return bool(getattr(self.trainer, "overfit_batches", 0))
+
     def _join_trainer(self) -> None:
         for advice in _MISLEADING_ADVICE:
             warnings.filterwarnings("ignore", message=advice)
         if self.trainer is not None and self._train is not None:
             self._take_ranks(self._train.dataset)  # type: ignore[arg-type]
             callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+            if self._overfits:
+                return  # Each epoch has the same batches, so there is no position to follow.
             if any(type(callback).__name__ == "_LRCallback" for callback in callbacks):
                 return  # The learning rate finder's trial, whose own callback must stay first.
             # First, so that it has seen each batch before any checkpoint is saved.
@@ -136,6 +144,8 @@ class StatsLogger(pl.Callback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, *args: Any, **kwargs: Any
     ) -> None:
         loader = trainer.train_dataloader
+        if isinstance(loader, _FromTheStart):
+            loader = loader.loader
         if not isinstance(loader, DataLoader):
             raise TypeError("StatsLogger needs a StreamDataModule or a tokenstream.DataLoader.")
         stats = {self._prefix + name: float(value) for name, value in loader.stats().items()}
@@ -144,14 +154,15 @@ class StatsLogger(pl.Callback):
 
 class _FromTheStart:
     def __init__(self, loader: DataLoader) -> None:
-        self._loader, self._start = loader, Position(loader.epoch, 0)
+        self.loader = loader
+        self._start = Position(loader.epoch, 0)
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        cursor_of(self._loader).move_to(self._start)
-        return iter(self._loader)
+        cursor_of(self.loader).move_to(self._start)
+        return iter(self.loader)
 
 
 class _Tracker(pl.Callback):

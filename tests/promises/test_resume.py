@@ -4,9 +4,11 @@ import shutil
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import tokenstream as ts
+from tests.promises import test_golden
 from tests.support.streams import random_documents, rows_of, steps_over_ranks, stream, write
 
 
@@ -180,3 +182,33 @@ def test_a_mixtures_shares_do_not_depend_on_how_python_rounds_a_sum(corpus):
     mix = ts.Mix([(corpus, weight) for weight in (0.7, 0.2, 0.1)])
     sources = make(mix, {"seq_len": 32}).state_dict()["sources"]
     assert [source["share"] for source in sources] == [0.7, 0.2, 0.1]
+
+
+def through_dcp(state, loader, folder):
+    dcp.save({"loader": state}, checkpoint_id=folder, no_dist=True)
+    dcp.load({"loader": loader}, checkpoint_id=folder, no_dist=True)
+
+
+@pytest.mark.parametrize("lost", ["split", "eos_id", "where"])
+def test_distributed_checkpoint_cannot_drop_an_option_from_a_state(corpus, tmp_path, lost):
+    sources = {
+        "split": (ts.Source(corpus).split(0.1)[0], corpus),
+        "eos_id": (corpus, ts.Source(corpus, eos_id=None)),
+        "where": (
+            ts.Source(corpus, where={"__key__": ["doc1", "doc2"], "other": None}),
+            ts.Source(corpus, where={"other": None}),
+        ),
+    }
+    saved, same, lacking = (make(sources[lost][n], {"seq_len": 8}) for n in (0, 0, 1))
+    next(iter(saved))
+    through_dcp(saved.state_dict(), same, tmp_path / "same")
+    assert stream(same) == stream(saved)
+    with pytest.raises(ts.StateError, match="an option" if lost == "where" else lost):
+        through_dcp(saved.state_dict(), lacking, tmp_path / "lacking")
+
+
+@pytest.mark.parametrize("name", test_golden.EXPECTED["states"])
+def test_states_of_the_first_release_load_through_distributed_checkpoint(tmp_path, name):
+    loader = test_golden.streams(test_golden.FOLDER)[name]
+    through_dcp(test_golden.EXPECTED["states"][name], loader, tmp_path)
+    assert [batch["input_ids"].tolist() for batch in loader] == test_golden.EXPECTED["rest"][name]

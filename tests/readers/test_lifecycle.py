@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import psutil
 import pytest
 
 import tokenstream as ts
+from tests.support import audio_sets
 from tests.support.streams import stream, write
 
 
@@ -126,3 +128,62 @@ def test_a_stopped_run_leaves_no_process_and_blocks_no_other(url, workers, stop)
             time.sleep(0.1)
     assert not survivors()
     assert stream([next(iter(ts.PackedDataset(url, seq_len=64)))]) == beside
+
+
+LEAVES_ITERATORS = """
+import sys, torch
+import tokenstream as ts
+
+kinds = [ts.PackedDataset(sys.argv[1], seq_len=32), ts.SampleDataset(sys.argv[1])]
+kinds.append(ts.AudioDataset(sys.argv[2], batch_seconds=2))
+loaders = [ts.DataLoader(data, num_workers=workers) for data in kinds for workers in (0, 1)]
+iterators = [iter(source) for source in [*loaders, *kinds]]
+for iterator in iterators:
+    next(iterator)
+"""
+
+
+def test_a_script_that_leaves_its_iterators_open_exits_quietly(url, tmp_path):
+    audio_sets.nemo_set(tmp_path)
+    command = [sys.executable, "-c", LEAVES_ITERATORS, url, tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_loader_recovers_from_a_killed_persistent_worker(url):
+    expected = stream(ts.DataLoader(ts.PackedDataset(url, seq_len=4096, batch_size=32)))
+    data = ts.PackedDataset(url, seq_len=4096, batch_size=32)
+    loader = ts.DataLoader(data, num_workers=1, persistent_workers=True)
+    strangers = psutil.Process().children()
+    rows = stream([next(iter(loader))])
+    (worker,) = [child for child in psutil.Process().children() if child not in strangers]
+    with pytest.raises(RuntimeError, match="worker"):
+        worker.kill()
+        for _ in range(100):  # torch raises from its signal handler, wherever we are.
+            time.sleep(0.05)
+    with contextlib.suppress(RuntimeError):  # The first pass may be the one that finds it dead.
+        rows += stream(loader)
+    if loader.epoch == 0:
+        rows += stream(loader)
+    assert rows == expected
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_forked_child_cannot_continue_a_loaders_iterator_but_can_start_its_own(url, workers):
+    data = ts.PackedDataset(url, seq_len=4096, batch_size=32, lanes=1)
+    loader = ts.DataLoader(data, num_workers=workers, persistent_workers=bool(workers))
+    expected = stream(data)
+    ours, bare = iter(loader), iter(data)
+    next(ours), next(bare)
+
+    def child():
+        with pytest.raises(RuntimeError, match="parent process"):
+            next(ours)
+        assert stream(loader) == stream(bare) == expected[32:]
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
+    assert stream(ours) == expected[32:]

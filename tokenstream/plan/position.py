@@ -124,13 +124,15 @@ def check_identity(saved: Identity, current: Identity) -> None:
         raise refusal("; ".join(found))
 
 
-def differences(saved: Identity, current: Identity, there: str = "in the state") -> list[str]:
-    found = list(_differences("", saved.options, current.options, there))
+def differences(
+    saved: Identity, current: Identity, *, there: str = "in the state", here: str = "here"
+) -> list[str]:
+    found = list(_differences("", saved.options, current.options, there, here))
     if len(saved.sources) != len(current.sources):
-        return [*found, f"sources: {len(saved.sources)} {there}, {len(current.sources)} here"]
+        return [*found, f"sources: {len(saved.sources)} {there}, {len(current.sources)} {here}"]
     for number, (old, new) in enumerate(zip(saved.sources, current.sources, strict=True)):
         label = f"source {number}, " if len(saved.sources) > 1 else ""
-        found += _differences(label, old, new, there)
+        found += _differences(label, old, new, there, here)
     return found
 
 
@@ -142,12 +144,12 @@ def refusal(difference: str) -> StateError:
 
 
 def _differences(
-    label: str, saved: dict[str, Any], current: dict[str, Any], there: str
+    label: str, saved: dict[str, Any], current: dict[str, Any], there: str, here: str
 ) -> Iterator[str]:
     saved, current = _brief(saved), _brief(current)
     for name in dict.fromkeys([*current, *saved]):
         if saved.get(name) != current.get(name):
-            yield f"{label}{name}: {saved.get(name)!r} {there}, {current.get(name)!r} here"
+            yield f"{label}{name}: {saved.get(name)!r} {there}, {current.get(name)!r} {here}"
 
 
 def _brief(values: Mapping[str, Any]) -> dict[str, Any]:

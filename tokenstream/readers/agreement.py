@@ -1,43 +1,53 @@
 """How the ranks of a process group come to read the same shards of a growing source."""
 
 import json
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
-
-import torch.distributed as dist
-from torch.utils.data import get_worker_info
 
 from tokenstream.catalog.snapshots import Snapshot, shard_digest
 from tokenstream.errors import DataError
 from tokenstream.formats.index.manifest import digest
 from tokenstream.plan.lanes import Ranks
-from tokenstream.readers.ranks import process_group_ranks
+from tokenstream.readers.comparison import report_conflict
+from tokenstream.readers.group import GroupStore
 
 T = TypeVar("T")
 
-_proposals: Counter[str] = Counter()
+_log = logging.getLogger("tokenstream")
+_rounds: Counter[str] = Counter()  # that this process has taken part in, by topic
+_agreed: dict[str, str] = {}  # the last round's listing, by topic
 
 
 class Agreement:
-    """The first rank to arrive puts its listing in the group's store, and the others adopt it.
+    """The first rank to arrive offers its listing, and the others adopt it.
 
-    So no rank waits for another.
+    The n-th data set that each rank opens on a URL takes part in the n-th round. One rank may
+    have opened more than the others, so a later round changes the listing only if all come to it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, purpose: object = None) -> None:
+        """`purpose` is plain data that tells this data set from others on the same URLs."""
         self.is_reached = False
+        self._purpose = purpose
+        self._refreshes = 0
 
     def is_due(self, ranks: Ranks) -> bool:
-        in_a_group = get_worker_info() is None and process_group_ranks() is not None
-        return not self.is_reached and ranks.world_size > 1 and in_a_group
+        return not self.is_reached and GroupStore.serves(ranks)
 
-    def on_snapshot(self, snapshot: Snapshot) -> Snapshot:
+    def reopen(self) -> None:
+        """Every rank has listed its sources again."""
+        self.is_reached = False
+        self._refreshes += 1
+
+    def on_snapshot(self, snapshot: Snapshot, ranks: Ranks) -> Snapshot:
         if not snapshot.catalog.growing:
             return snapshot
         shards = self.on_listing(
             snapshot.catalog.shards,
-            topic=digest(snapshot.urls),
+            ranks,
+            urls=snapshot.urls,
             name_of=shard_digest,
             list_again=lambda: snapshot.refreshed().catalog.shards,
             label=snapshot.name,
@@ -47,27 +57,44 @@ class Agreement:
     def on_listing(
         self,
         own: Sequence[T],
+        ranks: Ranks,
         *,
-        topic: str,
+        urls: Sequence[str],
         name_of: Callable[[T], str],
         list_again: Callable[[], Sequence[T]],
         label: str,
     ) -> list[T]:
         """The items that the first rank listed, in its order."""
-        names = json.loads(_first_proposal(topic, json.dumps([name_of(item) for item in own])))
+        topic = digest([urls, self._purpose, self._refreshes])
+        names = json.loads(_settle(topic, json.dumps(list(map(name_of, own))), ranks, label))
         known = {name_of(item): item for item in own}
         if not known.keys() >= set(names):
             known = {name_of(item): item for item in list_again()}
         if missing := [name for name in names if name not in known]:
-            raise DataError(
-                f"The ranks see different shards at {label}: this one lacks {missing[0]}. Give "
-                "them all the same files; if these are being replaced, start again once that has "
-                "ended."
+            message = (
+                f"The ranks see different shards at {label}: rank {ranks.rank} lacks "
+                f"{len(missing):,} of {len(names):,}, such as {missing[0]}, or finds them damaged. "
+                "Give them all the same files; if these are being replaced, start again once that "
+                "has ended."
             )
+            report_conflict(message)
+            raise DataError(message)
         return [known[name] for name in names]
 
 
-def _first_proposal(topic: str, proposal: str) -> bytes:
-    _proposals[topic] += 1
-    store = dist.distributed_c10d._get_default_store()  # noqa: SLF001
-    return bytes(store.compare_set(f"tokenstream/{topic}/{_proposals[topic]}", "", proposal))
+def _settle(topic: str, listing: str, ranks: Ranks, label: str) -> str:
+    _rounds[topic] += 1
+    store, key = GroupStore(), f"listing/{topic}/{_rounds[topic]}"
+    listing = store.first(key, listing)
+    if listing != _agreed.get(topic, listing):
+        store.add(f"{key}/ranks", 1)
+        all_came = store.wait_for(lambda: store.add(f"{key}/ranks", 0) >= ranks.world_size)
+        if store.first(f"{key}/verdict", "new" if all_came else "old") == "old":
+            _log.warning(
+                "%s has grown, but the ranks did not open it again together, so they keep to the "
+                "shards that they had. Call loader.refresh() on every rank to take in the rest.",
+                label,
+            )
+            return _agreed[topic]
+    _agreed[topic] = listing
+    return listing

@@ -9,6 +9,7 @@
 5. When a trainer's own limit has ended an epoch early, the rest of that epoch is passed over.
 """
 
+import os
 import time
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
@@ -97,6 +98,7 @@ class Cursor:
     ) -> Generator[T, None, bool]:
         at, counters = self.position, self.reader.counters
         steps, global_batch = self.reader.steps_from(at.rows), self.reader.global_batch(ranks)
+        process = os.getpid()
         with closing(open_batches(at, ranks)) as batches:
             for step in range(1, steps + 1):
                 began = time.perf_counter()
@@ -107,6 +109,11 @@ class Cursor:
                 if step == steps:
                     break
                 yield batch
+                if os.getpid() != process:
+                    raise RuntimeError(
+                        "This iterator belongs to the parent process, whose threads and workers "
+                        "a fork does not inherit. Call iter(loader) again in the child."
+                    )
                 if self.position is not at:
                     return False
         # The last batch goes out with all threads ended, since a trainer may never ask again.

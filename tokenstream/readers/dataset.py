@@ -1,5 +1,6 @@
 """Data sets that are one planned stream of rows: exact length, any ranks, exact resume."""
 
+import os
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -45,11 +46,15 @@ class _Iterator(Iterator[T]):
         self._global_batch = reader.global_batch(self._ranks)
         self._next = Position(reader.epoch_setting.get(), worker * self._global_batch)
         self._batches: Generator[T, None, None] | None = None
+        self._process = os.getpid()
         if worker == 0:
-            reader.warn_of_waste(self._ranks)
+            with reader.reading(self._ranks):
+                pass  # Nothing tells a bare iterator that its pass is over.
 
     def __next__(self) -> T:
-        if self._batches is None:
+        if self._batches is None or self._process != os.getpid():
+            # A forked child has none of its parent's threads, so it starts its own.
+            self._process = os.getpid()
             self._batches = self._reader.read(self._next, self._ranks, workers=self._workers)
         try:
             batch = next(self._batches)

@@ -106,15 +106,15 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator does nothing until its first batch is asked for. Lightning relies on that.
         ranks = self._reader.ranks()
-        self._reader.warn_of_waste(ranks)
-        yield from self._cursor.deliver(self._open, ranks)
+        with self._reader.reading(ranks):
+            yield from self._cursor.deliver(self._open, ranks)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_workers": None}
 
     def _open(self, start: Position, ranks: Ranks) -> Generator[Any, None, None]:
         if self.num_workers:
-            if self._workers is None or self._workers.stream is not self._reader.stream:
+            if self._workers is None or not self._workers.can_serve(self._reader):
                 self._workers = Workers(self, self._reader)
             yield from self._workers.read(start, ranks)
             return

@@ -1,7 +1,8 @@
 """The reader: the protocol between a data set and whatever drives it."""
 
 import warnings
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, TypeVar
 
 from tokenstream.arguments import whole_number
@@ -9,6 +10,8 @@ from tokenstream.plan.lanes import Ranks, Steps, count_steps
 from tokenstream.plan.position import Position, State, check_identity, read_state
 from tokenstream.readers.agreement import Agreement
 from tokenstream.readers.base import EpochSetting
+from tokenstream.readers.comparison import compared, note_opened
+from tokenstream.readers.group import GroupStore
 from tokenstream.readers.ranks import RankFinder
 from tokenstream.readers.stream import Stream
 from tokenstream.runtime.counters import Counters
@@ -42,20 +45,20 @@ class Reader(Generic[T]):
         ranks: RankFinder,
         counters: Counters,
     ) -> None:
-        self.stream = stream
+        self._use(stream)
         self.counters = counters
         self.epoch_setting = EpochSetting()
         self.rank_finder = ranks
         self._batch_size = whole_number(batch_size, "batch_size", 1)
         self._drop_last = bool(drop_last)
-        self._agreement = Agreement()
+        self._agreement = Agreement(purpose=[stream.identity().options, self._batch_size])
 
     def ranks(self, *, need_rank: bool = True) -> Ranks:
         """This process's rank. From the first time that it has peers, all read the same shards."""
         ranks = self.rank_finder.find(need_rank=need_rank)
         if self._agreement.is_due(ranks):
-            snapshots = [s and self._agreement.on_snapshot(s) for s in self.stream.snapshots]
-            self.stream = self.stream.with_snapshots(snapshots)
+            snapshots = [s and self._agreement.on_snapshot(s, ranks) for s in self.stream.snapshots]
+            self._use(self.stream.with_snapshots(snapshots))
             self._agreement.is_reached = True
         return ranks
 
@@ -93,19 +96,30 @@ class Reader(Generic[T]):
                 snapshots[number] = snapshot.as_saved(source)
         stream = self.stream.with_snapshots(snapshots).ordered_as(state)
         check_identity(state.identity, stream.identity())
-        self.stream = stream
+        self._use(stream)
         self._agreement.is_reached = True  # Every rank loads the same state.
         return state.position
 
     def refresh(self) -> None:
         """Take in the shards that have arrived since the sources were listed."""
         snapshots = [snapshot and snapshot.refreshed() for snapshot in self.stream.snapshots]
-        self.stream = self.stream.with_snapshots(snapshots)
-        self._agreement.is_reached = False
+        self._use(self.stream.with_snapshots(snapshots))
+        self._agreement.reopen()
 
     def stats(self) -> dict[str, float]:
         return dict.fromkeys(_ALWAYS_REPORTED, 0.0) | self.stream.stats(self.counters.totals())
 
-    def warn_of_waste(self, ranks: Ranks) -> None:
+    @contextmanager
+    def reading(self, ranks: Ranks) -> Iterator[None]:
+        """To be around each pass. It warns of waste, and raises if the ranks' streams differ."""
         if advice := self.stream.advice(ranks):
-            warnings.warn(advice, stacklevel=3)
+            warnings.warn(advice, stacklevel=4)
+        is_first = GroupStore.serves(ranks) and not self._was_compared
+        with compared(self.stream, ranks) if is_first else nullcontext():
+            self._was_compared = True
+            yield
+
+    def _use(self, stream: Stream[T]) -> None:
+        self.stream = stream
+        self._was_compared = False
+        note_opened(stream)

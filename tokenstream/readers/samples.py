@@ -18,7 +18,6 @@ from tokenstream.catalog.skipping import DEFAULT_MAX_SKIPPED, SkipPolicy
 from tokenstream.catalog.source import Location, Source, source_spec
 from tokenstream.formats.bf16 import arrays as bf16_arrays
 from tokenstream.formats.bf16.container import Profile
-from tokenstream.formats.index.manifest import digest
 from tokenstream.formats.samples import decode as members
 from tokenstream.formats.samples.describe import describe
 from tokenstream.formats.samples.keys import RawSample
@@ -122,10 +121,11 @@ class SampleDataset(Dataset[dict[str, Any]]):
             )
 
     def _agree_with_ranks(self) -> None:
-        if self._agreement.is_due(self._ranks.find(need_rank=False)):
+        if self._agreement.is_due(ranks := self._ranks.find(need_rank=False)):
             self._items = self._agreement.on_listing(
                 self._items,
-                topic=f"samples/{digest(self._source.urls)}",
+                ranks,
+                urls=self._source.urls,
                 name_of=lambda item: urls.redact(item.url),
                 list_again=lambda: list_source(self._source.urls, self._storage).items,
                 label=self._source.name,

@@ -1,5 +1,7 @@
 """Making a loader's batches in worker processes, from wherever its position is."""
 
+import os
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -22,6 +24,12 @@ _SHARED_OPTIONS = (
 )
 
 
+# A forked child keeps its parent's iterators for good: collecting one stops the parent's workers.
+_iterators: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_inherited: list[Any] = []
+os.register_at_fork(after_in_child=lambda: _inherited.extend(_iterators))
+
+
 def unchanged(item: Any) -> Any:
     return item
 
@@ -30,7 +38,10 @@ class Workers:
     """torch's workers, with the options of the loader that they serve."""
 
     def __init__(self, loader: torch.utils.data.DataLoader[Any], reader: Reader[Any]) -> None:
-        self.stream = reader.stream  # Workers hold a copy, so another stream needs new ones.
+        self._stream = reader.stream
+        process, getpid = os.getpid(), os.getpid  # At exit, this module's names may be gone.
+        self._is_own_process = lambda: getpid() == process
+        self._has_failed = False
         self._counters = reader.counters
         self._dataset = _WorkerDataset(reader, loader.collate_fn)
         options = {name: getattr(loader, name) for name in _SHARED_OPTIONS}
@@ -38,17 +49,27 @@ class Workers:
             self._dataset, batch_size=None, collate_fn=unchanged, **options
         )
 
+    def can_serve(self, reader: Reader[Any]) -> bool:
+        """Workers hold a copy of the stream, and answer only the process that started them."""
+        return self._stream is reader.stream and self._is_own_process() and not self._has_failed
+
     def read(self, start: Position, ranks: Ranks) -> Generator[Any, None, None]:
         self._dataset.start[:] = torch.tensor([*start, *ranks], device="cpu")
-        batches = iter(self._loader)
+        batches = None
         try:
+            batches = iter(self._loader)
+            _iterators.add(batches)
             for batch, counts in batches:
                 for name, amount in counts.items():
                     self._counters.add(name, amount)
                 yield batch
+        except Exception:
+            self._has_failed = True  # A worker may have died, and torch would wait for it for good.
+            raise
         finally:
             # A worker's error keeps the iterator in a cycle, whose collection stalls for seconds.
-            if not self._loader.persistent_workers:
+            are_done = self._has_failed or not self._loader.persistent_workers
+            if batches is not None and are_done and self._is_own_process():
                 batches._shutdown_workers()  # type: ignore[attr-defined]  # noqa: SLF001
 
 

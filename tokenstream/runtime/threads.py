@@ -2,6 +2,7 @@
 
 import os
 import queue
+import sys
 import threading
 import time
 from collections import deque
@@ -27,6 +28,9 @@ class ThreadPool:
     ThreadPoolExecutor joins its threads at exit, so one stalled request would block Ctrl-C.
     """
 
+    # Kept on the class: an iterator may be closed at exit, once this module's names are gone.
+    _is_exiting = staticmethod(sys.is_finalizing)
+
     def __init__(self, size: int, name: str) -> None:
         self._size, self._name, self._pid = size, f"tokenstream-{name}", os.getpid()
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -49,7 +53,7 @@ class ThreadPool:
 
     def close(self, *, wait: bool = True) -> None:
         """Cancel the tasks that have not begun, and wait briefly for the rest."""
-        if os.getpid() != self._pid:
+        if self._is_exiting() or os.getpid() != self._pid:
             return
         with self._lock:
             self._closed = True
