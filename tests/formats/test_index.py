@@ -51,6 +51,8 @@ def table_of(columns):
         ("info/base", None),
         ("info/tokenizer", []),
         *(("shards/0/name", n) for n in ("../x", "a/../../x", "/etc/x", "s3://b/x", "", 7)),
+        ("shards/0/name", "\ud800.tar"),
+        ("info/base", "/a\0"),
         ("shards/0/index", "../../secret"),
         ("shards/0/container", "zip"),
         ("shards/0/size", 1),

@@ -15,6 +15,7 @@ from tokenstream.formats import compression, npy
 from tokenstream.formats import tar as tar_format
 from tokenstream.formats.bf16 import arrays as bf16_arrays
 from tokenstream.formats.bf16.container import Header, compress_bytes, decompress_bytes
+from tokenstream.formats.chunks import ChunkReader, SeekableChunks
 from tokenstream.formats.samples.decode import decode_sample
 from tokenstream.formats.samples.encode import encode_sample
 from tokenstream.formats.samples.keys import Grouper
@@ -40,6 +41,16 @@ def test_a_sample_that_is_too_large_is_refused_before_it_is_held():
         assert tracemalloc.get_traced_memory()[1] < 10e6
     finally:
         tracemalloc.stop()
+
+
+def test_a_seekable_stream_skips_without_reading_and_still_finds_its_end():
+    def open_at(offset):
+        return (b"x" for _ in range(offset, 10**12))
+
+    stream = ChunkReader(SeekableChunks(open_at))
+    assert stream.skip(10**12 - 2) and stream.read(5) == b"xx"
+    assert ChunkReader(SeekableChunks(open_at)).skip(10**12)
+    assert not ChunkReader(SeekableChunks(open_at)).skip(10**12 + 1)
 
 
 def test_a_large_sample_within_the_limit_is_read():

@@ -1,13 +1,26 @@
 """Exact reads from a stream that arrives in chunks of any size."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tokenstream.formats import limits
+
+_WORTH_A_SEEK = 32 << 20
+
+
+class SeekableChunks:
+    """A stream that `open_at` can start at any offset, so that long skips read nothing."""
+
+    def __init__(self, open_at: Callable[[int], Iterator[bytes]]) -> None:
+        self.open_at = open_at
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self.open_at(0)
 
 
 class ChunkReader:
     def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._open_at = chunks.open_at if isinstance(chunks, SeekableChunks) else None
         self._chunks = iter(chunks)
         self._chunk = b""
         self._used = 0
@@ -29,6 +42,10 @@ class ChunkReader:
 
     def skip(self, size: int) -> bool:
         """Pass over `size` bytes in bounded memory. False if the stream ended first."""
+        if self._open_at and size > _WORTH_A_SEEK:
+            self.position += size - 1  # The last byte is read, to learn that it is there.
+            self._chunks, self._chunk, self._used = self._open_at(self.position), b"", 0
+            size = 1
         while size > (rest := len(self._chunk) - self._used):
             size -= rest
             self.position += rest

@@ -20,8 +20,9 @@ class Limit(NamedTuple):
     def check(self, size: int, what: str) -> None:
         if size > self.value():
             found, limit = self.in_words(min(size, 1 << 64)), self.in_words(self.value())
+            excess = "more than" if found == limit else f"{found}, over"
             raise DamagedError(
-                f"{what} takes {found}, over the limit of {limit}. "
+                f"{what} takes {excess} the limit of {limit}. "
                 f"If that size is right, raise the limit with the variable {self.variable}."
             )
 

@@ -88,7 +88,8 @@ def _first_parts(columns: Columns, name: str, parts: Sequence[str]) -> NDArray[n
         and all(len(columns[part]) == length for part in parts),
         f"{name!r} does not add up",
     )
-    return ends - counts
+    starts: NDArray[np.int64] = ends - counts
+    return starts
 
 
 def _products(axes: NDArray[Any], ndim: NDArray[Any], what: str) -> NDArray[Any]:

@@ -12,7 +12,9 @@ DTYPE = re.compile(r"bf16|\|[biu]1|[<>]([iu][248]|f(2|4|8|16)|c(8|16|32))")
 
 _CHECKSUM = re.compile(r"[0-9a-f]{16}")
 _CHECKSUMS = re.compile(r"([0-9a-f]{16} )*+")
-_LEAVES_FOLDER = re.compile(r"^/|^$|(^|/)\.\.(/|$)|://|\0")
+_LEAVES_FOLDER = re.compile(r"^/|^$|(^|/)\.\.(/|$)|://")
+# Python holds a file name's undecodable bytes as U+DC80 to U+DCFF. Other surrogates name nothing.
+_IN_NO_NAME = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 _CONTAINERS = ("tar", "zstd", "file", "stream")
 _SHARD_TYPES = {
     "name": str,
@@ -52,6 +54,7 @@ def check_manifest(body: dict[str, Any], what: str) -> None:
     for name, kind in _INFO_TYPES.items():
         if name in body["info"] and (body["info"][name] is not None or name == "base"):
             _check_types(body["info"], {name: kind})
+    need(not _IN_NO_NAME.search(body["info"].get("base", "")), "'base' can name no folder")
     for number, shard in enumerate(body["shards"]):
         try:
             _check_shard(shard, what)
@@ -63,6 +66,7 @@ def _check_shard(shard: Any, what: str) -> None:
     _check_types(shard, _SHARD_TYPES)
     name, container, runs = shard["name"], shard["container"], shard["runs"]
     need(not _LEAVES_FOLDER.search(name), f"the name {name!r:.200} is not inside the folder")
+    need(not _IN_NO_NAME.search(name), f"no file can have the name {name!r:.200}")
     need(container in _CONTAINERS, f"the container {container!r:.40} is unknown")
     need(_CHECKSUM.fullmatch(shard["index"]), "'index' is not a checksum")
     need(0 <= shard["size"] < 1 << 63, "'size' is impossible")
