@@ -50,7 +50,7 @@ def check_suits_nemo(out):
         assert all(line["shard_id"] == shard and not line.get("_skipme") for line in lines)
         stems += [name.partition(".")[0] for name in members]
         found += [(line, members[line["audio_filepath"]]) for line in lines]
-    assert list(map(int, stems)) == list(range(len(stems)))
+    assert len(set(stems)) == len(stems)
     assert audio_sets.read_lines(out / "tarred_audio_manifest.json") == [line for line, _ in found]
     assert not (out / "tokenstream.unfinished").exists()
     return found
@@ -107,8 +107,39 @@ def test_segments_share_one_member_and_skipme_lines_go(tmp_path):
     audio_sets.write_lines(tmp_path / "in/tarred_audio_manifest.json", lines)
     done = repack(tmp_path / "in", tmp_path / "out")
     found = [(x["audio_filepath"], x["offset"]) for x, _ in check_suits_nemo(tmp_path / "out")]
-    assert found == [("00000000.flac", 0), ("00000000.flac", 1.5)]
+    (member,) = audio_sets.read_tar(tmp_path / "out/audio_0.tar")
+    assert found == [(member, 0), (member, 1.5)]
     assert (done.skipped, done.unlisted) == (1, 1)
+
+
+def held_out(folder):
+    clips = ts.AudioDataset(ts.Source(folder).split(0.5)[1], batch_seconds=30)
+    return {text for batch in clips for text in batch.text}
+
+
+def test_a_clip_keeps_its_side_of_a_split_when_another_line_is_dropped(source, lines, tmp_path):
+    repack(source, tmp_path / "all")
+    before = held_out(tmp_path / "all")
+    assert 3 < len(before) < 12
+    for folder in (source, tmp_path / "all"):
+        manifest = folder / "tarred_audio_manifest.json"
+        audio_sets.write_lines(manifest, audio_sets.read_lines(manifest)[1:])
+        repack(folder, tmp_path / "fewer", num_shards=2, overwrite=True)
+        assert held_out(tmp_path / "fewer") == before - {lines[0]["text"]}
+
+
+def test_files_with_one_name_and_one_sound_get_names_of_their_own(tmp_path):
+    line, data = audio_sets.clip("take.flac", "same")
+    lines = [line | {"audio_filepath": f"{folder}/take.flac"} for folder in "abc"]
+    for folder in "abc":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "take.flac").write_bytes(data)
+    names = []
+    for kept in (lines, lines[::2]):
+        manifest = audio_sets.write_lines(tmp_path / "m.json", kept)
+        ts.repack(tmp_path / "out", manifest=manifest, workers=1, overwrite=True)
+        names.append([line["audio_filepath"] for line, _ in check_suits_nemo(tmp_path / "out")])
+    assert names[1] == names[0][::2]
 
 
 @pytest.mark.parametrize("count", [1, 2, 4, 7, 15])
@@ -224,13 +255,13 @@ def test_the_command_fails_on_missing_audio_unless_allowed(source, tmp_path):
     assert "repack_report.jsonl: 6" in allowed.output
 
 
-def interrupt_at(patch, first_member):
-    """Ends the job once the shard that begins with `first_member` has all of its audio."""
+def interrupt_at(patch, source_tar):
+    """Ends the job once the shard that is made from `source_tar` has all of its audio."""
     whole = job.read_samples
 
     def interrupted(storage, copies):
         yield from whole(storage, copies)
-        if copies[0].name.startswith(first_member):
+        if copies[0].url.endswith(source_tar):
             raise KeyboardInterrupt
 
     patch.setattr(job, "read_samples", interrupted)
@@ -243,7 +274,7 @@ def test_a_rerun_continues_after_an_interruption(source, tmp_path, monkeypatch, 
     unbroken = files_in(out)
     out.rename(tmp_path / "unbroken")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        interrupt_at(patch, "00000010")
+        interrupt_at(patch, "audio_2.tar")
         repack(source, out, overwrite=overwrite)
     assert not (out / "audio_2.tar").exists()
     assert len(list(out.glob("_index/job-copy-*.json"))) == 2
@@ -256,12 +287,16 @@ def test_a_rerun_continues_after_an_interruption(source, tmp_path, monkeypatch, 
 @pytest.mark.parametrize("overwrite", [False, True])
 @pytest.mark.parametrize("tars_done", [None, 0, 2, 3])
 def test_a_repack_that_release_0_1_left_interrupted_continues(
-    source, tmp_path, tars_done, overwrite
+    source, tmp_path, tars_done, overwrite, monkeypatch
 ):
     """It left a marker, then its record, then whole tars, and no receipts."""
-    out = tmp_path / "out"
-    repack(source, out)
+    out, cut = tmp_path / "out", job._cut
+    with monkeypatch.context() as patch:
+        if tars_done is not None:  # With no record, nothing of that run is continued.
+            patch.setattr(job, "_cut", lambda *args, numbered: cut(*args, numbered=True))
+        repack(source, out)
     unbroken = files_in(out)
+    assert (b"00000000.flac" in unbroken["audio_0.tar"]) == (tars_done is not None)
     (out / "tokenstream.unfinished").write_text('{"version": 1, "job": "repack"}')
     gone = ["tarred_audio_manifest.json", "config_snippet.yaml"]
     gone += [f"audio_{number}.tar" for number in range(tars_done or 0, 3)]
@@ -282,7 +317,7 @@ def test_an_interrupted_extension_keeps_the_trial_and_refuses_other_options(
     out = tmp_path / "out"
     repack(source, out, max_shards=1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        interrupt_at(patch, "00000005")
+        interrupt_at(patch, "audio_1.tar")
         repack(source, out)
     with pytest.raises(ts.ExistsError, match="other options"):
         repack(source, out, num_shards=2)

@@ -17,6 +17,7 @@ from tokenstream.runtime import progress
 from tokenstream.storage import Storage
 from tokenstream.tools.tokenize import shuffle, stages
 from tokenstream.writers import lease
+from tokenstream.writers.claims import Owner
 
 SMALL = {"tokenizer": "bytes", "shard_size": "20kB"}
 RECORDS = documents(1200)
@@ -263,14 +264,14 @@ def test_another_machines_lease_is_taken_over_only_once_it_stops_changing(tmp_pa
                 path.write_text(json.dumps({"machine": "other", "time": renewal}))
 
     monkeypatch.setattr(lease, "time", Time)
-    with lease.lease(Storage(), str(tmp_path)):
+    with lease.lease(Storage(), str(tmp_path), Owner(Storage(), str(tmp_path))):
         assert 260 <= clock[0] < 280
     assert not path.exists()
 
 
 def test_a_held_lease_is_renewed(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "_RENEW_SECONDS", 0.01)
-    with lease.lease(Storage(), str(tmp_path)):
+    with lease.lease(Storage(), str(tmp_path), Owner(Storage(), str(tmp_path))):
         first = (tmp_path / lease.LEASE_NAME).read_text()
         while (tmp_path / lease.LEASE_NAME).read_text() == first:
             time.sleep(0.01)

@@ -1,155 +1,170 @@
-"""An output folder's life: a marker first, the manifest last, and nothing replaced unasked.
+"""An output folder's life: a claim first, the manifest last, and nothing replaced unasked.
 
 This is the one place where a folder is claimed, replaced and finished, for every writer and tool.
+A free folder is written in place, under a marker that keeps readers off. One that holds an
+output, or a job's work, is left as it is until its replacement is whole (see `staging.py`).
 """
 
-import glob
-import json
-import os
-import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
-from tokenstream.catalog.listing import is_tar_name, read_manifest
-from tokenstream.errors import DamagedError, ExistsError, NotFoundError
+from tokenstream.errors import ExistsError, StorageError
 from tokenstream.formats.index.manifest import (
-    INDEX_FOLDER,
     MANIFEST_NAME,
     MARKER_NAME,
     Manifest,
     ShardEntry,
+    index_name,
 )
-from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
+from tokenstream.writers import staging
+from tokenstream.writers.claims import CLAIM_NAME, Claim, Owner, read_claim
+from tokenstream.writers.place import DATA_SET, SCRATCH, FileNames, Place
 
-# Files whose names start like this last only until the folder is finished.
-SCRATCH = f"{INDEX_FOLDER}/job-"
-
-_MARKER_VERSION = 1
 _ORDER = 2  # The newest stream order that readers may default to for what we write.
-
-
-@dataclass(frozen=True, kw_only=True)
-class FileNames:
-    """How one kind of output names its files, relative to the folder."""
-
-    own: re.Pattern[str]  # Those that we may remove, besides the manifest.
-    is_shard: Callable[[str], object]  # Those that a reader would take for part of the output.
-    partial_globs: tuple[str, ...]  # The hidden files that a killed worker leaves on a disk.
-
-
-DATA_SET = FileNames(
-    own=re.compile(rf"shard(-\d+)+\.tar(\.zst)?|{INDEX_FOLDER}/.*"),
-    is_shard=is_tar_name,
-    partial_globs=(".shard-*.partial", f"{INDEX_FOLDER}/.*.partial"),
-)
 
 
 class Folder:
     def __init__(self, storage: Storage, url: str, names: FileNames = DATA_SET) -> None:
         self.url = urls.normalize(url)
-        self._storage = storage
-        self._names = names
+        self.owner = Owner(storage, self.url)
+        self.root = Place(storage, self.url, names, self.owner)
+        self._claim = Claim()
 
-    def url_of(self, name: str) -> str:
-        return urls.join(self.url, name)
+    @property
+    def place(self) -> Place:
+        """Where the claim has its files written."""
+        return self.root.inside(self._claim.stage) if self._claim.stage else self.root
 
-    def sizes(self) -> dict[str, int]:
-        """Of every file that is there now, by name."""
-        files = self._storage.list(self.url)
-        return {urls.relative(file.url, self.url): file.size for file in files}
+    @property
+    def is_replacing(self) -> bool:
+        return self._claim.stage is not None
+
+    @property
+    def is_finished(self) -> bool:
+        return self._claim.done
 
     def manifest(self) -> Manifest | None:
-        """That of the data set that is there, if it is whole."""
-        try:
-            return read_manifest(self._storage, self.url)
-        except DamagedError:
-            return None
+        return self.root.manifest()
 
-    def marked_job(self) -> object:
-        """The `job` that claimed the folder and has not finished it, if any."""
-        try:
-            return json.loads(self._storage.read(self.url_of(MARKER_NAME)))["job"]
-        except (NotFoundError, ValueError, KeyError, TypeError):
-            return None
+    def recover(self) -> None:
+        """Do what is left of the work of a writer that stopped when its output was whole."""
+        claim = read_claim(self.root.storage, self.url)
+        if claim is None and not self._has(MARKER_NAME):
+            return
+        claim = claim or Claim(job=self.root.marked("job"))
+        if stage := staging.switching_to(self.root):
+            self._take(claim if claim.stage == stage else Claim())
+            self._complete_switch()
+            self._tidy()
+        elif claim.done or (claim.stage is None and self._has(MANIFEST_NAME)):
+            self._take(claim)
+            self._tidy()
 
-    def claim(self, *, overwrite: bool, job: str | None = None, extend: bool = False) -> None:
-        """Mark the folder as unfinished. An interrupted run of the same `job` is left as it is.
+    def note_of(self, job: str) -> Any:
+        """The note that `job` finished with, if `recover` has found it stopped after that."""
+        return self._claim.note if self._claim.done and self._claim.job == job else None
+
+    def claim(self, *, overwrite: bool, job: str | None = None, extend: bool = False) -> Place:
+        """Become the folder's only writer. An interrupted run of the same `job` is continued.
 
         Args:
-            overwrite: Remove the manifest and our own files, rather than refuse the folder.
-            extend: Remove only the manifest. The caller has found the rest to be part of `job`.
+            overwrite: Replace the manifest and our own files, rather than refuse the folder.
+            extend: Write in place. The caller has found what is there to be part of `job`.
         """
-        names = self.sizes()
+        earlier = read_claim(self.root.storage, self.url) or Claim()
+        if overwrite:
+            self._take(earlier)  # So that no other writer changes what we are about to see.
+        names = self.root.sizes()
+        is_rerun = job is not None and job == earlier.job
         unfinished = MARKER_NAME in names and MANIFEST_NAME not in names
-        if unfinished and job is not None and job == self.marked_job():
-            return
-        must_be_free = not overwrite and not extend
+        unfinished_job = self.root.marked("job") if unfinished else None
+        in_place = extend or (job is not None and job == unfinished_job)
+        must_be_free = not (overwrite or in_place or (is_rerun and earlier.done))
+        # What a writer with no job left unfinished can be neither read nor continued.
+        is_wreck = unfinished and not unfinished_job and not self.root.marked("whole")
         if must_be_free:
-            if MANIFEST_NAME in names:
-                raise self.refusal("already holds a data set")
-            if unfinished:
-                raise self.refusal("holds a data set that is being written, or was interrupted")
-            if shards := [name for name in names if self._names.is_shard(name)]:
-                raise self.refusal(f"already holds shards, such as {shards[0]}")
-        marker = json.dumps({"version": _MARKER_VERSION, "job": job}).encode()
-        try:
-            self._storage.write(self.url_of(MARKER_NAME), marker, exclusive=must_be_free)
-        except ExistsError:
-            raise self.refusal("has just been claimed by another writer") from None
-        # The manifest goes first, so that it never names a shard that is gone.
-        if MANIFEST_NAME in names:
-            self._remove([MANIFEST_NAME])
-        if overwrite and not extend:
-            self._remove(filter(self._names.own.fullmatch, names))
+            self._mark_if_free(names, job)
+        if in_place or must_be_free or is_wreck or not any(map(self._is_ours, names)):
+            stage = None
+        elif is_rerun and not earlier.done and earlier.stage in staging.stages_among(names):
+            stage = earlier.stage
+        else:
+            stage = staging.new_stage()
 
-    def finish(
-        self, shards: list[ShardEntry], info: dict[str, Any], *, spare: Collection[str] = ()
-    ) -> Manifest:
+        self._take(Claim(job=job, stage=stage))
+        # Someone may be reading a stage that was switched to, so that one goes only at the end.
+        switched = self._complete_switch()
+        staging.remove_stages(self.root, but=(stage, switched))
+        if is_wreck and not extend:
+            self.root.remove(self.root.own_files())
+        if not must_be_free:
+            self.place.mark(job=job)
+        if extend:
+            self.root.remove([MANIFEST_NAME])
+        return self.place
+
+    def finish(self, shards: list[ShardEntry], info: dict[str, Any], note: Any = None) -> Manifest:
         """Finish the folder as a data set of `shards`."""
         stated = {name: value for name, value in info.items() if value is not None}
         manifest = Manifest(shards, stated | {"order": _ORDER})
-        self.finish_with({MANIFEST_NAME: [manifest.encode()]}, spare=spare)
+        kept = {name for shard in shards for name in (shard["name"], index_name(shard))}
+        if note is not None:
+            self._take(replace(self._claim, note=note))
+        self.finish_with(kept, {MANIFEST_NAME: [manifest.encode()]})
         return manifest
 
-    def finish_with(
-        self, last_files: Mapping[str, Iterable[bytes]], *, spare: Collection[str] = ()
-    ) -> None:
-        """Write the files that make the output usable, and remove those of `spare` that are ours.
+    def finish_with(self, kept: Collection[str], last_files: Mapping[str, Iterable[bytes]]) -> None:
+        """Write the files that make the output usable, and remove all others of ours but `kept`.
 
         Scratch files go last, so that a run that is interrupted here loses no work.
         """
-        doomed = [name for name in spare if self._names.own.fullmatch(name)]
-        scratch = {name for name in doomed if name.startswith(SCRATCH)}
-        self._remove(name for name in doomed if name not in scratch)
+        place = self.place
+        spare = set(place.own_files()).difference(kept)
+        place.remove(name for name in spare if not name.startswith(SCRATCH))
         for name, chunks in last_files.items():
-            with self._storage.create(self.url_of(name)) as file:
-                for chunk in chunks:
-                    file.write(chunk)
-        self.release()
-        self._remove(scratch)
-        if scratch and urls.is_local(self.url):
-            with suppress(OSError):  # It is empty only where the output has no indexes.
-                os.rmdir(self.url_of(INDEX_FOLDER))
+            place.write(name, chunks)
+        if self._claim.stage:
+            place.remove([MARKER_NAME])
+            staging.switch(self.root, self._claim.stage)
+        self._tidy()
+
+    def refresh(self, last_files: Mapping[str, Iterable[bytes]]) -> None:
+        """Finish, with no marker, an output whose other files are all there already."""
+        self._take(Claim())
+        self.finish_with(self.root.sizes(), last_files)
 
     def discard(self) -> None:
-        """Remove our own files and the marker, unless the folder has been finished."""
-        names = self.sizes()
-        if MARKER_NAME in names and self.manifest() is None:
-            self._remove(filter(self._names.own.fullmatch, names))
-            self.release()
+        """Remove what this writer has written, and its claim, unless it has become the output."""
+        self.owner.check()
+        if self._claim.done or staging.switching_to(self.root):
+            return
+        if self._claim.stage:
+            staging.remove_stages(self.root)
+        elif self.manifest() is None:
+            self.root.remove(self.root.own_files())
+            self.root.remove([MARKER_NAME])
+            self.root.remove_leftovers()
+        self.release()
+
+    def abandon(self, *, keep_shards: bool) -> None:
+        """After a failure of a writer that no rerun can continue. It raises nothing over that."""
+        stage = self._claim.stage
+        with suppress(StorageError):
+            if not self.owner.is_named_in(CLAIM_NAME):
+                if stage and stage != staging.switching_to(self.root):
+                    # Nobody else writes to our stage, so it is ours whoever owns the folder.
+                    self.release()
+                    staging.remove_stage(self.place)
+            elif keep_shards and not stage:
+                self.release()
+            else:
+                self.discard()
 
     def release(self) -> None:
-        """Remove the marker. Only for a folder that is finished, or was given no shard."""
-        self._storage.remove(self.url_of(MARKER_NAME))
-
-    def remove_partial_files(self) -> None:
-        if urls.is_local(self.url):
-            for pattern in self._names.partial_globs:
-                for path in glob.glob(os.path.join(glob.escape(self.url), pattern)):
-                    self._storage.remove(path)
+        self.owner.let_go(CLAIM_NAME)
 
     def refusal(self, cause: str) -> ExistsError:
         """The error for a folder that only `overwrite` would make usable."""
@@ -158,6 +173,40 @@ class Folder:
             "Choose another folder, or replace it with overwrite=True (--overwrite)."
         )
 
-    def _remove(self, names: Iterable[str]) -> None:
-        if doomed := [self.url_of(name) for name in names]:
-            list(prefetch_map(self._storage.remove, doomed, threads=16))
+    def _mark_if_free(self, names: Collection[str], job: str | None) -> None:
+        if MANIFEST_NAME in names:
+            raise self.refusal("already holds a data set")
+        if MARKER_NAME in names:
+            raise self.refusal("holds a data set that is being written, or was interrupted")
+        if shards := [name for name in names if self.root.names.is_shard(name)]:
+            raise self.refusal(f"already holds shards, such as {shards[0]}")
+        try:
+            self.root.mark(job=job, exclusive=True)
+        except ExistsError:
+            raise self.refusal("has just been claimed by another writer") from None
+        if self._has(MANIFEST_NAME):
+            self.root.remove([MARKER_NAME])
+            raise self.refusal("has just been filled by another writer")
+
+    def _has(self, name: str) -> bool:
+        return self.root.storage.stat(self.root.url_of(name)) is not None
+
+    def _is_ours(self, name: str) -> bool:
+        return name in (MANIFEST_NAME, MARKER_NAME) or bool(self.root.names.own.fullmatch(name))
+
+    def _take(self, claim: Claim) -> None:
+        self.owner.write_claim(claim)
+        self._claim = claim
+
+    def _complete_switch(self) -> str | None:
+        if stage := staging.switching_to(self.root):
+            staging.switch(self.root, stage)
+            self.root.remove([MARKER_NAME])
+        return stage
+
+    def _tidy(self) -> None:
+        self._take(replace(self._claim, done=True))
+        self.root.remove([MARKER_NAME])
+        self.root.remove(name for name in self.root.sizes() if name.startswith(SCRATCH))
+        staging.remove_stages(self.root)
+        self.root.remove_leftovers()

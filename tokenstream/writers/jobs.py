@@ -5,24 +5,32 @@ asked to do. The manifest is made from the results in task order, so it does not
 worker ran what, or on how many runs it took.
 
     job = Job(storage, url, fan_out)
-    with job.exclusive(), job.writing(digest_of_options, overwrite=overwrite):
-        results = job.run("convert", function, tasks)
+    with job.exclusive(), job.writing(digest_of_options, overwrite=overwrite) as place:
+        results = job.run("convert", partial(write_shards, place), tasks)
         job.finish([shard for result in results for shard in result["shards"]], info)
 """
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from tokenstream.errors import NotFoundError, StorageError
-from tokenstream.formats.index.manifest import Manifest, ShardEntry, digest, index_name
+from tokenstream.formats.index.manifest import (
+    MANIFEST_NAME,
+    Manifest,
+    ShardEntry,
+    digest,
+    index_name,
+)
 from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
-from tokenstream.writers.folder import DATA_SET, SCRATCH, FileNames, Folder
-from tokenstream.writers.lease import lease
+from tokenstream.writers.claims import CLAIM_NAME
+from tokenstream.writers.folder import Folder
+from tokenstream.writers.lease import LEASE_NAME, lease
+from tokenstream.writers.place import DATA_SET, SCRATCH, FileNames, Place
 
 _RECEIPT_VERSION = 1
 
@@ -48,24 +56,49 @@ class Job:
         self.fan_out = fan_out.without_local_processes() if in_memory else fan_out
         self.tasks_reused = 0  # Those that `run` found done.
 
-    def exclusive(self) -> AbstractContextManager[None]:
+    def is_idle(self) -> bool:
+        """Whether no run holds the folder, and none has left anything to tidy."""
+        url_of = self.folder.root.url_of
+        return not any(self._storage.stat(url_of(name)) for name in (LEASE_NAME, CLAIM_NAME))
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
         """Others that ask for this folder wait, so look at what it holds again once inside."""
-        return lease(self._storage, self.url)
+        with lease(self._storage, self.url, self.folder.owner) as release_lease:
+            self.folder.recover()
+            yield
+            if self.folder.is_finished:
+                # The claim goes last: it is how a rerun knows the output for that of its own job.
+                release_lease()
+                self.folder.release()
 
     def missing_from(self, manifest: Manifest) -> list[str]:
         """The manifest's files that are gone, or have another size."""
-        return _missing({"shards": manifest.shards}, self.folder.sizes())
+        return _missing({"shards": manifest.shards}, self.folder.root.sizes())
 
     @contextmanager
-    def writing(self, identity: str, *, overwrite: bool, extend: bool = False) -> Iterator[None]:
-        """Claim the folder, or continue an interrupted job of the same `identity`."""
-        self.folder.claim(overwrite=overwrite, job=identity, extend=extend)
-        try:
+    def writing(self, identity: str, *, overwrite: bool) -> Iterator[None]:
+        """`claiming`, for tasks that write to `url` itself. What is there is removed first."""
+        root = self.folder.root
+        if overwrite and root.marked("job") != identity:
+            root.remove([MANIFEST_NAME])
+            root.remove(root.own_files())
+        with self.claiming(identity, overwrite=overwrite, extend=overwrite):
             yield
+
+    @contextmanager
+    def claiming(self, identity: str, *, overwrite: bool, extend: bool = False) -> Iterator[Place]:
+        """Claim the folder, or continue an interrupted job of the same `identity`.
+
+        Tasks must write to the place that this yields, which is not `url` if that holds an output.
+        """
+        place = self.folder.claim(overwrite=overwrite, job=identity, extend=extend)
+        try:
+            yield place
         except BaseException:
-            self.folder.remove_partial_files()
             with suppress(StorageError):
-                if not any(name.startswith(SCRATCH) for name in self.folder.sizes()):
+                place.remove_leftovers()
+                if not any(name.startswith(SCRATCH) for name in place.sizes()):
                     self.folder.discard()  # With no work to keep, other options need no overwrite.
             raise
 
@@ -74,8 +107,7 @@ class Job:
 
         def store(work_done: tuple[int, str, Result]) -> None:
             number, task_digest, result = work_done
-            url = self.folder.url_of(_receipt_name(stage, number))
-            _write_receipt(self._storage, url, task_digest, result)
+            _write_receipt(self.folder.root, _receipt_name(stage, number), task_digest, result)
 
         list(prefetch_map(store, done, threads=16))
 
@@ -91,7 +123,8 @@ class Job:
 
         `check` sees each result as it comes, and may raise to end the job.
         """
-        sizes = self.folder.sizes()
+        place = self.folder.place
+        sizes = place.sizes()
         results: dict[int, Result] = {}
         started: list[tuple[int, float]] = []
 
@@ -103,58 +136,54 @@ class Job:
         def undone() -> Iterator[tuple[int, Task, str]]:
             for number, task in enumerate(tasks):
                 name = _receipt_name(stage, number)
-                url = self.folder.url_of(name)
-                if name in sizes and (result := self._receipt(url, task, sizes)) is not None:
+                if name in sizes and (result := _receipt(place, name, task, sizes)) is not None:
                     self.tasks_reused += 1
                     done(number, task.weight, result)
                 else:
                     started.append((number, task.weight))
-                    yield number, task, url
+                    yield number, task, name
 
-        perform = partial(_perform, function, self._storage)
+        perform = partial(_perform, function, place)
         with closing(self.fan_out.map(perform, undone())) as running:
             for index, result in running:
                 done(*started[index], result)
         return [results[number] for number in range(len(results))]
 
-    def finish(self, shards: list[ShardEntry], info: dict[str, Any]) -> Manifest:
-        """Finish the folder as a data set of `shards`."""
-        spare = self._spare_files({"shards": shards})
-        return self.folder.finish(shards, info, spare=spare)
+    def finish(self, shards: list[ShardEntry], info: dict[str, Any], note: Any = None) -> Manifest:
+        """Finish the folder as a data set of `shards`. `Folder.note_of` tells of `note`."""
+        self._require_stored({"shards": shards})
+        return self.folder.finish(shards, info, note)
 
     def finish_with(self, files: dict[str, int], last_files: Mapping[str, Iterable[bytes]]) -> None:
         """Finish an output of another kind: the `files` of these sizes, and then `last_files`."""
-        spare = self._spare_files({"files": files})
-        self.folder.finish_with(last_files, spare=spare)
+        self._require_stored({"files": files})
+        self.folder.finish_with(files, last_files)
 
-    def _spare_files(self, kept: Result) -> list[str]:
-        """Check that all of `kept` is there, and return the names of what else is."""
-        sizes = self.folder.sizes()
-        if missing := _missing(kept, sizes):
+    def _require_stored(self, result: Result) -> None:
+        if missing := _missing(result, self.folder.place.sizes()):
+            self.folder.owner.check()
             raise NotFoundError(
                 f"{urls.redact(self.url)} lacks {missing[0]}, which a worker wrote. The output "
                 "must be storage that all workers share, such as a bucket or a network disk."
             )
-        self.folder.remove_partial_files()
-        kept_names = {*_stated_sizes(kept), *_index_names(kept)}
-        return [name for name in sizes if name not in kept_names]
 
-    def _receipt(self, url: str, task: Task, sizes: dict[str, int]) -> Result | None:
-        with suppress(ValueError, TypeError, KeyError, NotFoundError):
-            stored = json.loads(self._storage.read(url))
-            result: Result = stored["result"]
-            if stored == _receipt_for(task.digest, result) and not _missing(result, sizes):
-                return result
-        self._storage.remove(url)  # Before the task replaces the files that it describes.
-        return None
+
+def _receipt(place: Place, name: str, task: Task, sizes: dict[str, int]) -> Result | None:
+    with suppress(ValueError, TypeError, KeyError, NotFoundError):
+        stored = json.loads(place.storage.read(place.url_of(name)))
+        result: Result = stored["result"]
+        if stored == _receipt_for(task.digest, result) and not _missing(result, sizes):
+            return result
+    place.remove([name])  # Before the task replaces the files that it describes.
+    return None
 
 
 def _perform(
-    function: Callable[[int, Any], Result], storage: Storage, order: tuple[int, Task, str]
+    function: Callable[[int, Any], Result], place: Place, order: tuple[int, Task, str]
 ) -> Result:
-    number, task, receipt_url = order
+    number, task, receipt_name = order
     result: Result = json.loads(json.dumps(function(number, task.work)))  # As a rerun will see it.
-    _write_receipt(storage, receipt_url, task.digest, result)
+    _write_receipt(place, receipt_name, task.digest, result)
     return result
 
 
@@ -162,8 +191,8 @@ def _receipt_name(stage: str, number: int) -> str:
     return f"{SCRATCH}{stage}-{number:05d}.json"
 
 
-def _write_receipt(storage: Storage, url: str, task_digest: str, result: Result) -> None:
-    storage.write(url, json.dumps(_receipt_for(task_digest, result)).encode())
+def _write_receipt(place: Place, name: str, task_digest: str, result: Result) -> None:
+    place.write(name, [json.dumps(_receipt_for(task_digest, result)).encode()])
 
 
 def _receipt_for(task_digest: str, result: Result) -> dict[str, Any]:

@@ -69,6 +69,7 @@ class ShardSeries:
         indexed: Store each shard's index too, and gather the shards' `entries` for a manifest.
         one_frame: One zstd frame for each shard, which is not indexed. Like a "tar" that is not
             indexed it has no blocks: it ends only at `next_shard`, and is stored there and then.
+        guard: Called before each file is stored. It raises if that is not allowed.
         on_failure: Called once, when the series has stopped without closing.
     """
 
@@ -84,6 +85,7 @@ class ShardSeries:
         indexed: bool = True,
         one_frame: bool = False,
         on_shard: Callable[[StoredShard], object] | None = None,
+        guard: Callable[[], object] = lambda: None,
         on_failure: Callable[[], object] | None = None,
     ) -> None:
         self.state = State.OPEN
@@ -96,6 +98,7 @@ class ShardSeries:
         self._indexed = indexed and not one_frame
         self._has_blocks = not one_frame and (indexed or format == "tar.zst")
         self._on_shard = on_shard
+        self._guard = guard
         self._on_failure = on_failure
 
         self._block_size = min(BLOCK_SIZE, self._shard_size // 4)
@@ -155,6 +158,7 @@ class ShardSeries:
             elif self._unblocked_file is not None or (metadata is not None and not self._indexed):
                 self._report_uploads(keep=0)  # Shards are reported in order.
                 file = self._open_unblocked_file()
+                self._guard()
                 file.store(metadata)
                 self._unblocked_file = None
                 self._report(file)
@@ -268,7 +272,9 @@ class ShardSeries:
     def _store(self, file: BlockFile, entry: ShardEntry, index: bytes) -> None:
         try:
             if self._indexed:
+                self._guard()
                 self._storage.write(urls.join(self._url, index_name(entry)), index)
+            self._guard()
             file.store()
         except BaseException:
             file.discard()

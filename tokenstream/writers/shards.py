@@ -1,11 +1,15 @@
 """The writer of data sets."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
 from tokenstream.arguments import whole_number
+from tokenstream.catalog.listing import is_tar_name
+from tokenstream.errors import DataError
 from tokenstream.formats.bf16.container import Profile
 from tokenstream.formats.samples.encode import (
     TOKENS,
@@ -16,22 +20,26 @@ from tokenstream.formats.samples.encode import (
 )
 from tokenstream.storage import Storage, urls
 from tokenstream.writers.folder import Folder
-from tokenstream.writers.series import DEFAULT_LEVEL, ShardSeries, State, StoredShard
+from tokenstream.writers.series import DEFAULT_LEVEL, ShardSeries, State, StoredShard, check_options
+
+_log = logging.getLogger("tokenstream")
 
 
 class ShardWriter:
     """Writes samples to shards under `url`, with their indexes and, on `close`, the manifest.
 
-    Until then, and for good if the `with` block raises, the folder reads as unfinished.
+    Until then, and for good if the `with` block raises, the folder reads as unfinished, or as the
+    data set that is being replaced. Of two writers on one folder, one raises ExistsError.
 
     Args:
         url: A folder, or a prefix on any fsspec URL.
         format: "tar.zst" or "tar".
         shard_size: The stored size at which a shard ends, in bytes or as text such as "256MB".
         level: The zstd level.
-        overwrite: Remove a data set that is already there, before writing begins.
+        overwrite: Replace a data set that is already there, once the new one is complete.
         on_shard: Gets each shard's `url`, `size` and `keys` once it is safely stored. It is called
-            in order, on the caller's thread, from within a later `write` or `close`.
+            in order, on the caller's thread, from within a later `write` or `close`. Shards that
+            replace a data set have their names, and are reported, only in `close`.
         tokenizer: A name to record in the manifest.
         eos_id: The id that readers put after each document, unless told otherwise.
         bos_id: Likewise, before each document.
@@ -67,18 +75,24 @@ class ShardWriter:
             profile_url = urls.normalize(bf16)
             self._bf16 = Profile.from_json(storage.read(profile_url), urls.redact(profile_url))
             self._info["bf16_profile"] = self._bf16.to_json().decode()
+        shard_bytes = check_options(format, shard_size, level)
+        if format == "tar" and level != DEFAULT_LEVEL:
+            _log.warning("level has no effect on the format 'tar', which is not compressed.")
+        self._on_shard = on_shard
+        self._staged: list[StoredShard] = []
+        self._folder = Folder(storage, url)
+        place = self._folder.claim(overwrite=overwrite)
         self._series = ShardSeries(
             storage,
-            url,
+            place.url,
             lambda number: f"shard-{number:05d}.{format}",
             format=format,
-            shard_size=shard_size,
+            shard_size=shard_bytes,
             level=level,
-            on_shard=on_shard,
-            on_failure=self._release_if_empty,
+            on_shard=self._staged.append if on_shard and self._folder.is_replacing else on_shard,
+            guard=place.owner.check,
+            on_failure=self._abandon,
         )
-        self._folder = Folder(storage, url)
-        self._folder.claim(overwrite=overwrite)
         self._count = 0
 
     def write_tokens(
@@ -119,8 +133,17 @@ class ShardWriter:
             return
         with self._series.stopping_on_error():
             self._series.flush()
+            if not self._count and any(map(is_tar_name, self._folder.root.own_files())):
+                raise DataError(
+                    f"No sample was written, so the data set in {urls.redact(self._folder.url)} "
+                    "was kept. To empty the folder, remove it."
+                )
             self._folder.finish(self._series.entries, self._info)
+            self._folder.release()
         self._series.close()
+        if self._on_shard is not None:
+            for shard in self._staged:
+                self._on_shard(replace(shard, url=self._folder.root.url_of(urls.name(shard.url))))
 
     def __enter__(self) -> "ShardWriter":
         return self
@@ -140,6 +163,5 @@ class ShardWriter:
         self._series.add(sample)
         self._count += 1
 
-    def _release_if_empty(self) -> None:
-        if not self._series.entries:
-            self._folder.release()
+    def _abandon(self) -> None:
+        self._folder.abandon(keep_shards=bool(self._series.entries))

@@ -14,6 +14,7 @@ from tokenstream.catalog.scanning import SampleStream
 from tokenstream.errors import DataError
 from tokenstream.formats import layouts
 from tokenstream.formats.bf16.container import Profile
+from tokenstream.formats.index.manifest import checksum
 from tokenstream.formats.samples import decode as members
 from tokenstream.formats.samples.describe import describe, load_fields
 from tokenstream.formats.samples.keys import FileKeys
@@ -47,13 +48,20 @@ class Samples:
 
     def __iter__(self) -> Iterator[Sample]:
         file_keys, keeps = FileKeys(), self._keeps
+        file_names: set[str] = set()
         for item in self._items:
             label, entry = urls.redact(item.url), item.entry if isinstance(item, Shard) else None
             stream = SampleStream(self._storage, item.url, entry)
             for key, found in stream:
                 parts = [(extension, 0, member.data) for extension, member in found.items()]
                 if not keeps or keeps.keeps(key, describe(key, parts, label).meta or {}, label):
-                    key = file_keys.key_for(urls.name(item.url)) if stream.is_lone_file else key
+                    if stream.is_lone_file:
+                        name = urls.name(item.url)
+                        if name in file_names:
+                            # Not a count, which other files would change. A split goes by the key.
+                            name = f"{key}-{checksum(parts[0][2])}.{parts[0][0]}"
+                        file_names.add(name)
+                        key = file_keys.key_for(name)
                     self.count += 1
                     yield Sample(key, {extension: data for extension, _, data in parts}, label)
             self.metadata = stream.metadata if len(self._items) == 1 and not keeps else None

@@ -16,7 +16,7 @@ from tokenstream.catalog.source import Location, Source, SourceSpec, source_spec
 from tokenstream.errors import DataError
 from tokenstream.formats import layouts
 from tokenstream.formats.bf16.container import Profile
-from tokenstream.formats.index.manifest import content_digest, digest
+from tokenstream.formats.index.manifest import ShardEntry, content_digest, digest
 from tokenstream.formats.samples.encode import TOKENS
 from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.progress import progress_bar
@@ -66,8 +66,8 @@ def convert(
     Each tar becomes one shard, and loose npz and npy files are gathered.
 
     Args:
-        source: With a `Source`, its `where`, split, `field`, `mask_field`, `skip_missing` and
-            `batch_axis` apply.
+        source: With a `Source`, its `where` and split apply; and in every layout but "samples",
+            its `field`, `mask_field`, `skip_missing` and `batch_axis`.
         layout: "samples" copies every member as it is. "tokens" keeps each document's tokens, mask
             and metadata, as `ShardWriter.write_tokens` does. "codec" makes codec shards, and
             "packed_json" packed rows of `seq_len`, 1,024 to a shard.
@@ -95,6 +95,8 @@ def convert(
         )
     if spec.storage_options != dict(storage_options or spec.storage_options):
         raise ValueError("convert uses one set of storage_options for the source and the output.")
+    if layout == "samples":
+        _warn_of_unused(spec)
     storage = Storage(spec.storage_options)
     _check_apart(spec.urls, out)
     items = list_source(spec.urls, storage).items
@@ -110,36 +112,76 @@ def convert(
 
     info = shared_info(items, spec.name) | ({} if eos_id is None else {"eos_id": eos_id})
     reader = None if layout == "samples" else _reader(spec, storage, items, info, progress)
-    converter = Converter(
-        storage=storage,
-        url=out,
-        layout=layout,
-        format=stored_as,
-        one_frame=bool(one_frame),
-        keeps=spec.filter,
-        reader=reader,
-        seq_len=row_length,
-        eos_id=info.get("eos_id"),
-        bos_id=info.get("bos_id"),
-    )
     reading = reader and [reader.field, reader.mask_field, reader.skip_missing, reader.batch_axis]
     options = [layout, stored_as, one_frame, row_length, info, spec.filter.identity(), reading]
     identity = digest(["convert", [urls.redact(url) for url in spec.urls], *options])
-    with job.exclusive(), job.writing(identity, overwrite=overwrite):
-        results = _run(job, converter, _tasks(items, gather_tars=packs), progress)
-        shards = [shard for result in results for shard in result["shards"]]
-        written = sum(sum(shard["runs"]["samples"]) for shard in shards)
-        if not written:
-            job.folder.discard()
-            raise DataError(f"{spec.name} gives no samples, so nothing was written.")
-        job.finish(shards, _output_info(info, layout, reader))
+    tasks = _tasks(items, gather_tars=packs)
+    inputs = digest([task.digest for task in tasks])
+    with job.exclusive():
+        if report := _already_done(job, identity, inputs):
+            return report
+        with job.claiming(identity, overwrite=overwrite) as place:
+            converter = Converter(
+                place=place,
+                layout=layout,
+                format=stored_as,
+                one_frame=bool(one_frame),
+                keeps=spec.filter,
+                reader=reader,
+                seq_len=row_length,
+                eos_id=info.get("eos_id"),
+                bos_id=info.get("bos_id"),
+            )
+            results = _run(job, converter, tasks, progress)
+            shards = [shard for result in results for shard in result["shards"]]
+            report = _report(out, shards, sum(result["read"] for result in results))
+            if not report.samples_written:
+                job.folder.discard()
+                raise DataError(f"{spec.name} gives no samples, so nothing was written.")
+            if renamed := sum(result.get("renamed", 0) for result in results):
+                _log.warning(
+                    "%d samples came right after one with the same key, which readers would take "
+                    "for one sample, so their keys got a suffix such as -2.",
+                    renamed,
+                )
+            note = {"inputs": inputs, "read": report.samples_read}
+            job.finish(shards, _output_info(info, layout, reader), note)
+            return report
+
+
+def _already_done(job: Job, identity: str, inputs: str) -> ConvertReport | None:
+    """The report of a run of this job that was stopped when it had only tidying left."""
+    note = job.folder.note_of(identity)
+    manifest = job.folder.manifest() if note and note["inputs"] == inputs else None
+    if manifest is None or job.missing_from(manifest):
+        return None
+    return _report(job.url, manifest.shards, note["read"])
+
+
+def _report(url: str, shards: list[ShardEntry], samples_read: int) -> ConvertReport:
     return ConvertReport(
-        url=urls.redact(out),
+        url=urls.redact(url),
         shards=len(shards),
         size=sum(shard["size"] for shard in shards),
-        samples_read=sum(result["read"] for result in results),
-        samples_written=written,
+        samples_read=samples_read,
+        samples_written=sum(sum(shard["runs"]["samples"]) for shard in shards),
     )
+
+
+def _warn_of_unused(spec: SourceSpec) -> None:
+    """The layout "samples" copies members without looking into them."""
+    given = {
+        "field": spec.field is not None,
+        "mask_field": spec.mask_field != "loss_mask",
+        "skip_missing": spec.skip_missing,
+        "batch_axis": spec.batch_axis is not None,
+    }
+    if unused := [name for name, is_given in given.items() if is_given]:
+        _log.warning(
+            "The layout 'samples' copies every member as it is, and does not use %s. "
+            "To keep only the tokens, choose the layout 'tokens'.",
+            " or ".join(unused),
+        )
 
 
 def _check_apart(sources: list[str] | tuple[str, ...], out: str) -> None:

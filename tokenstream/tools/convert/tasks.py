@@ -18,18 +18,33 @@ from tokenstream.formats.samples.encode import (
     encode_members,
     encode_tokens,
 )
-from tokenstream.storage import FileInfo, Storage, urls
+from tokenstream.storage import FileInfo, urls
 from tokenstream.tools.convert.inputs import Document, DocumentReader, Items, Samples
 from tokenstream.writers.jobs import Result
 from tokenstream.writers.packed_json import ROWS_PER_SHARD, Row, pack_sequences, row_key
+from tokenstream.writers.place import Place
 from tokenstream.writers.series import ShardSeries, StoredShard
 from tokenstream.writers.speech.video_shards import CodecLayout
 
 
+class NeighbourKeys:
+    """A key may recur in a tar, but not twice in a row, as a, b, a would be once b is left out."""
+
+    def __init__(self) -> None:
+        self.renamed = 0
+        self._last: str | None = None
+
+    def apart(self, key: str) -> str:
+        if key == self._last:
+            key += "-2"
+            self.renamed += 1
+        self._last = key
+        return key
+
+
 @dataclass(frozen=True)
 class Converter:
-    storage: Storage
-    url: str
+    place: Place
     layout: str
     format: str
     one_frame: bool
@@ -41,21 +56,23 @@ class Converter:
 
     def write_shard(self, number: int, items: Items) -> Result:
         """One shard for the task's inputs, which are one tar or many loose files."""
-        samples = Samples(self.storage, items, self.keeps)
+        samples = Samples(self.place.storage, items, self.keeps)
         shard_id = f"shard-{number:05d}"
         videos: list[dict[str, Any]] = []
         stored: list[StoredShard] = []
+        keys = NeighbourKeys()
         series = ShardSeries(
-            self.storage,
-            self.url,
+            self.place.storage,
+            self.place.url,
             lambda _: f"{shard_id}.{self.format}",
             format=self.format,
+            guard=self.place.owner.check,
             one_frame=self.one_frame,
             on_shard=stored.append,
         )
         try:
             with series:
-                for sample in self._encoded(samples, videos):
+                for sample in self._encoded(samples, keys, videos):
                     series.add(sample)
                 if videos:
                     series.next_shard(CodecLayout().manifest(shard_id, videos))
@@ -64,21 +81,22 @@ class Converter:
         except (ValueError, TypeError) as error:
             raise _unfit(items, self.layout, error) from None
         shards = [self._index(shard) for shard in stored] if self.one_frame else series.entries
-        return {"shards": shards, "read": samples.count}
+        return {"shards": shards, "read": samples.count, "renamed": keys.renamed}
 
     def count_rows(self, number: int, items: Items) -> Result:
         """A packed shard's number is in its keys, so rows are counted before any is written."""
-        samples = Samples(self.storage, items, self.keeps)
+        samples = Samples(self.place.storage, items, self.keeps)
         return {"rows": sum(1 for _ in self._rows(samples, items))}
 
     def write_rows(self, number: int, work: tuple[Items, int]) -> Result:
         items, first = work
-        samples = Samples(self.storage, items, self.keeps)
+        samples = Samples(self.place.storage, items, self.keeps)
         series = ShardSeries(
-            self.storage,
-            self.url,
+            self.place.storage,
+            self.place.url,
             lambda shard: f"shard-{first + shard:05d}.{self.format}",
             format=self.format,
+            guard=self.place.owner.check,
         )
         with series:
             for count, row in enumerate(self._rows(samples, items)):
@@ -90,8 +108,10 @@ class Converter:
         return {"shards": series.entries, "read": samples.count}
 
     def _index(self, shard: StoredShard) -> ShardEntry:
-        entry, index = scan(self.storage, FileInfo(shard.url, shard.size, ""))
-        self.storage.write(urls.join(self.url, index_name(entry)), index)
+        entry, index = scan(
+            self.place.storage, FileInfo(shard.url, shard.size, ""), check_order=False
+        )
+        self.place.write(index_name(entry), [index])
         return entry
 
     def _documents(self, samples: Samples) -> Iterator[Document]:
@@ -106,12 +126,15 @@ class Converter:
                     )
                 yield document
 
-    def _encoded(self, samples: Samples, videos: list[dict[str, Any]]) -> Iterator[EncodedSample]:
+    def _encoded(
+        self, samples: Samples, keys: NeighbourKeys, videos: list[dict[str, Any]]
+    ) -> Iterator[EncodedSample]:
         if self.layout == "samples":
-            yield from (encode_members(sample.key, sample.members) for sample in samples)
+            for sample in samples:
+                yield encode_members(keys.apart(sample.key), sample.members)
         elif self.layout == "tokens":
             for key, tokens, mask, meta, _ in self._documents(samples):
-                yield encode_tokens(key, tokens, loss_mask=mask, meta=meta or None)
+                yield encode_tokens(keys.apart(key), tokens, loss_mask=mask, meta=meta or None)
         else:
             seen = set()
             for video_id, group in groupby(self._documents(samples), _video_id):

@@ -23,8 +23,8 @@ from tokenstream.storage import Storage, urls
 from tokenstream.tools.repack import layout, record
 from tokenstream.tools.repack.plan import PlannedShard, RepackPlan
 from tokenstream.tools.repack.sources import Contents, list_audio, read_samples, tar_size
-from tokenstream.writers.folder import SCRATCH
 from tokenstream.writers.jobs import Job, Result, Task
+from tokenstream.writers.place import Place
 from tokenstream.writers.series import ShardSeries
 
 _STAGE = "copy"
@@ -58,6 +58,9 @@ class _Shards:
 
     def __len__(self) -> int:
         return len(self.digests)
+
+    def begin_with(self, digests: list[str]) -> bool:
+        return self.digests[: len(digests)] == digests
 
 
 def repack(
@@ -101,8 +104,8 @@ def repack(
 
     with job.exclusive(), tempfile.TemporaryFile() as spool:
         # Planning reads every source, so whatever can be refused without a plan is refused first.
-        recorded = record.read_record(storage, job.folder)
-        found = job.folder.sizes()
+        recorded = record.read_record(job.folder)
+        found = job.folder.root.sizes()
         layout.check_suitable(job.folder, found, (file.url for file in inputs))
         if (ours := _own_files(found)) and recorded is None and not overwrite:
             raise job.folder.refusal(f"already holds {ours[0]}")
@@ -110,13 +113,18 @@ def repack(
         plan = RepackPlan(storage, partial(_list_sources, storage, job.fan_out, progress), spool)
         _gather(plan, corpora, None if num_shards else max_shards)
         if plan.faults and not (allow_missing and len(plan)):
-            raise _missing_audio(plan, layout.write_report(storage, job.folder, plan.faults))
+            raise _missing_audio(plan, layout.write_report(job.folder, plan.faults))
         if not len(plan):
             raise DataError(f"{urls.redact(inputs[0].url)} has no lines to repack.")
-        shards = _cut(plan, num_shards, max_shards, {file.url: file.version for file in inputs})
-        reused, report = _write(
-            storage, job, shards, plan.faults, recorded, overwrite=overwrite, progress=progress
-        )
+        versions = {file.url: file.version for file in inputs}
+        shards = _cut(plan, num_shards, max_shards, versions, numbered=False)
+        may_continue = MARKER_NAME in found or not overwrite
+        if recorded and may_continue and not shards.begin_with(recorded):
+            # A set that release 0.1 began is continued with its names.
+            numbered = _cut(plan, num_shards, max_shards, versions, numbered=True)
+            shards = numbered if numbered.begin_with(recorded) else shards
+        reused = _write(job, shards, recorded, overwrite=overwrite, progress=progress)
+        report = layout.write_report(job.folder, plan.faults)
     return RepackResult(
         shards=len(shards),
         shards_reused=reused,
@@ -127,7 +135,7 @@ def repack(
         unlisted=plan.unlisted,
         missing=len(plan.faults),
         report=report,
-        config=urls.redact(job.folder.url_of(layout.SNIPPET_NAME)),
+        config=urls.redact(job.folder.root.url_of(layout.SNIPPET_NAME)),
     )
 
 
@@ -181,9 +189,14 @@ def _missing_audio(plan: RepackPlan, report: str | None) -> DataError:
 
 
 def _cut(
-    plan: RepackPlan, num_shards: int | None, max_shards: int | None, versions: Mapping[str, object]
+    plan: RepackPlan,
+    num_shards: int | None,
+    max_shards: int | None,
+    versions: Mapping[str, object],
+    *,
+    numbered: bool,
 ) -> _Shards:
-    count, shard_at = plan.shards(num_shards)
+    count, shard_at = plan.shards(num_shards, numbered=numbered)
     shards = _Shards(shard_at, digests=[], tar_sizes=[])
     for number in range(min(count, max_shards or count)):
         shard = shard_at(number)
@@ -199,22 +212,15 @@ def _cut(
 
 
 def _write(
-    storage: Storage,
-    job: Job,
-    shards: _Shards,
-    faults: Sequence[dict[str, Any]],
-    recorded: list[str] | None,
-    *,
-    overwrite: bool,
-    progress: bool,
-) -> tuple[int, str | None]:
-    """Returns how many shards an earlier run had finished, and the URL of the report."""
+    job: Job, shards: _Shards, recorded: list[str] | None, *, overwrite: bool, progress: bool
+) -> int:
+    """Returns how many shards an earlier run had finished."""
     folder = job.folder
-    found = folder.sizes()
+    found = folder.root.sizes()
     if not _own_files(found) and record.was_interrupted_without_receipts(folder):
         recorded = []  # That run wrote nothing, perhaps not even its record.
     # A run may extend one that `max_shards` stopped.
-    continues = recorded is not None and shards.digests[: len(recorded)] == recorded
+    continues = recorded is not None and shards.begin_with(recorded)
     if _own_files(found) and not continues and not overwrite:
         raise folder.refusal("holds a repack of other inputs, or with other options")
     # With overwrite, a finished set is made anew, but an interrupted one is still continued.
@@ -226,30 +232,37 @@ def _write(
     manifests = (shards.at(number).manifest for number in range(len(shards)))
     last_files = layout.last_files(folder, manifests, len(shards))
     if len(done) == len(shards):
-        # With no claim, an index of the set stays. The snippet is rewritten, as the set may move.
-        report = layout.write_report(storage, folder, faults)
-        folder.finish_with(last_files, spare=[name for name in found if name.startswith(SCRATCH)])
-        return len(done), report
+        # An index of the set stays. The snippet is rewritten, as the set may move.
+        folder.refresh(last_files)
+        return len(done)
 
     job.adopt(_STAGE, done)
-    with job.writing(digest(["repack", shards.digests]), overwrite=overwrite, extend=extend):
-        record.write_record(storage, folder, shards.digests)
-        report = layout.write_report(storage, folder, faults)
+    identity = digest(["repack", shards.digests])
+    with job.claiming(identity, overwrite=overwrite, extend=extend) as place:
+        record.write_record(place, shards.digests)
         tasks = (
             Task(shards.at(number), shards.digests[number], shards.tar_sizes[number])
             for number in range(len(shards))
         )
         with progress_bar("copying", sum(shards.tar_sizes), show=progress) as advance:
-            results = job.run(_STAGE, partial(_copy, storage, job.url), tasks, advance)
+            results = job.run(_STAGE, partial(_copy, place), tasks, advance)
         files = {name: size for result in results for name, size in result["files"].items()}
         job.finish_with(files, last_files)
-    return job.tasks_reused, report
+    return job.tasks_reused
 
 
-def _copy(storage: Storage, url: str, number: int, shard: PlannedShard) -> Result:
+def _copy(place: Place, number: int, shard: PlannedShard) -> Result:
     tar, manifest = tar_name(number), manifest_name(number)
-    storage.write(urls.join(url, manifest), shard.manifest)
-    with ShardSeries(storage, url, lambda _: tar, format="tar", indexed=False) as series:
-        for sample in read_samples(storage, shard.copies):
+    place.write(manifest, [shard.manifest])
+    series = ShardSeries(
+        place.storage,
+        place.url,
+        lambda _: tar,
+        format="tar",
+        indexed=False,
+        guard=place.owner.check,
+    )
+    with series:
+        for sample in read_samples(place.storage, shard.copies):
             series.add(sample)
     return {"files": {tar: tar_size(shard.copies), manifest: len(shard.manifest)}}

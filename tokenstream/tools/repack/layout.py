@@ -16,8 +16,9 @@ from tokenstream.audio.nemo.manifest import (
 )
 from tokenstream.errors import ExistsError
 from tokenstream.formats.index.manifest import INDEX_FOLDER, MANIFEST_NAME
-from tokenstream.storage import Storage, urls
-from tokenstream.writers.folder import FileNames, Folder
+from tokenstream.storage import urls
+from tokenstream.writers.folder import Folder
+from tokenstream.writers.place import FileNames
 
 REPORT_NAME = "repack_report.jsonl"
 SNIPPET_NAME = "config_snippet.yaml"
@@ -32,6 +33,7 @@ _OWN_FILES = (
 NEMO_SET = FileNames(
     own=re.compile("|".join(_OWN_FILES)),
     is_shard=re.compile(_TAR).fullmatch,
+    entry_points=(COMBINED_MANIFEST, SNIPPET_NAME, MANIFEST_NAME),
     partial_globs=(
         ".audio_*.partial",
         f"{SHARDED_MANIFESTS}/.*.partial",
@@ -48,7 +50,7 @@ def check_suitable(folder: Folder, found: Iterable[str], inputs: Iterable[str]) 
     foreign_tars = []
     for name in found:
         if NEMO_SET.own.fullmatch(name):
-            ours.add(_resolved(folder.url_of(name)))
+            ours.add(_resolved(folder.root.url_of(name)))
         elif ".tar" in name and "/" not in name and not name.startswith("."):
             foreign_tars.append(name)
     for url in inputs:
@@ -63,14 +65,13 @@ def check_suitable(folder: Folder, found: Iterable[str], inputs: Iterable[str]) 
         )
 
 
-def write_report(storage: Storage, folder: Folder, faults: Sequence[dict[str, Any]]) -> str | None:
+def write_report(folder: Folder, faults: Sequence[dict[str, Any]]) -> str | None:
     """Returns the report's URL. With no faults, it removes an earlier report."""
-    url = folder.url_of(REPORT_NAME)
     if not faults:
-        storage.remove(url)
+        folder.root.remove([REPORT_NAME])
         return None
-    storage.write(url, b"".join(map(json_line, faults)))
-    return urls.redact(url)
+    folder.root.write(REPORT_NAME, map(json_line, faults))
+    return urls.redact(folder.root.url_of(REPORT_NAME))
 
 
 def last_files(

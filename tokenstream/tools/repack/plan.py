@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -15,6 +16,7 @@ from tokenstream.audio.nemo.files import CorpusFiles, loose_url
 from tokenstream.audio.nemo.manifest import Line, json_line, transcript
 from tokenstream.audio.nemo.pairing import Pairing
 from tokenstream.errors import DataError
+from tokenstream.formats.index.manifest import digest
 from tokenstream.storage import Storage, urls
 from tokenstream.tools.repack.sources import Contents, Copy, Recording
 
@@ -23,6 +25,7 @@ Lister = Callable[[Sequence[str | Sequence[str]]], list[Contents]]
 
 _LOOSE_FILES_PER_TASK = 2000
 _LOOSE_SHARD_BYTES = 256_000_000
+_OUR_STEM = re.compile("[0-9]{20}")  # A set that is repacked again keeps its names.
 
 
 class PlannedShard(NamedTuple):
@@ -116,8 +119,13 @@ class RepackPlan:
             self._take(first + number, stored, line, place, tags, text_field)
         self.homes += max(homes, default=-1) + 1
 
-    def shards(self, count: int | None) -> tuple[int, Callable[[int], PlannedShard]]:
-        """How many shards there are, and a function that gives each."""
+    def shards(
+        self, count: int | None, *, numbered: bool
+    ) -> tuple[int, Callable[[int], PlannedShard]]:
+        """How many shards there are, and a function that gives each.
+
+        With `numbered`, members are named by their places in the set, as in release 0.1.
+        """
         owners = np.frombuffer(self._line_recordings, np.int64)
         lines_in_order = np.frombuffer(self._line_starts, np.int64)[
             np.argsort(owners, kind="stable")
@@ -125,6 +133,7 @@ class RepackPlan:
         used, line_counts = np.unique(owners, return_counts=True)
         line_edges = np.concatenate([[0], np.cumsum(line_counts)])
         stored = [found for found in self._stored if found]
+        stems = [f"{at:08d}" for at in range(len(stored))] if numbered else _stems(stored)
         if count is None:
             homes = np.array([found.home for found in stored])
             edges = [0, *(np.flatnonzero(np.diff(homes)) + 1).tolist(), len(used)]
@@ -137,7 +146,7 @@ class RepackPlan:
             seconds = 0.0
             for at in range(edges[number], edges[number + 1]):
                 _, url, compressed, recording = stored[at]
-                name = f"{at:08d}.{recording.extension}"
+                name = f"{stems[at]}.{recording.extension}"
                 copies.append(Copy(url, compressed, recording.offset, recording.size, name))
                 for start in lines_in_order[line_edges[at] : line_edges[at + 1]].tolist():
                     self._spool.seek(start)
@@ -208,6 +217,24 @@ class RepackPlan:
                 "cause": cause,
             }
         )
+
+
+def _stems(stored: list[_Stored]) -> list[str]:
+    """Unique names that each follow from the recording alone, since a split goes by the name."""
+    stems: dict[str, None] = {}
+    for _, url, _, recording in stored:
+        name = urls.name(recording.name)
+        stem = name.partition(".")[0]
+        if not _OUR_STEM.fullmatch(stem):
+            stem = _stem_from(name, recording.fingerprint)
+        while stem in stems:  # The same name and sound, in another folder or tar.
+            stem = _stem_from(stem, urls.name(url), urls.redact(recording.name))
+        stems[stem] = None
+    return list(stems)
+
+
+def _stem_from(*parts: object) -> str:
+    return f"{int(digest(parts), 16):020d}"
 
 
 def _even_edges(line_edges: Any, count: int) -> list[int]:

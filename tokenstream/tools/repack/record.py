@@ -10,19 +10,20 @@ from collections.abc import Mapping, Sequence
 from tokenstream.audio.nemo.manifest import json_line, manifest_name, tar_name
 from tokenstream.errors import NotFoundError, check_version
 from tokenstream.formats.index.manifest import MARKER_NAME
-from tokenstream.storage import Storage, urls
+from tokenstream.storage import urls
 from tokenstream.writers.folder import Folder
 from tokenstream.writers.jobs import Result
+from tokenstream.writers.place import Place
 
 _NAME = "repack.json"
 _VERSION = 1
 _JOB_WITHOUT_RECEIPTS = "repack"  # What release 0.1 put in the marker.
 
 
-def read_record(storage: Storage, folder: Folder) -> list[str] | None:
-    url = folder.url_of(_NAME)
+def read_record(folder: Folder) -> list[str] | None:
+    url = folder.root.url_of(_NAME)
     try:
-        record = json.loads(storage.read(url))
+        record = json.loads(folder.root.storage.read(url))
         version = record["version"]
         digests = list(record["shards"])
     except (NotFoundError, ValueError, KeyError, TypeError):
@@ -31,12 +32,12 @@ def read_record(storage: Storage, folder: Folder) -> list[str] | None:
     return digests
 
 
-def write_record(storage: Storage, folder: Folder, digests: Sequence[str]) -> None:
-    storage.write(folder.url_of(_NAME), json_line({"version": _VERSION, "shards": list(digests)}))
+def write_record(place: Place, digests: Sequence[str]) -> None:
+    place.write(_NAME, [json_line({"version": _VERSION, "shards": list(digests)})])
 
 
 def was_interrupted_without_receipts(folder: Folder) -> bool:
-    return folder.marked_job() == _JOB_WITHOUT_RECEIPTS
+    return bool(folder.root.marked("job") == _JOB_WITHOUT_RECEIPTS)
 
 
 def done_without_receipts(

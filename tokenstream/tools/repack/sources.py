@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import IO, NamedTuple
 
+import xxhash
+
 from tokenstream.errors import DamagedError, NotFoundError
 from tokenstream.formats import audio, compression, tar
 from tokenstream.formats.chunks import ChunkReader
@@ -19,6 +21,7 @@ from tokenstream.storage import Storage, urls
 
 _REQUEST_BYTES = 8 << 20
 _LARGEST_GAP_BYTES = 256 << 10
+_FINGERPRINT_BYTES = 4096
 _READ_THREADS = 4
 _LOOSE_THREADS = 16
 
@@ -32,6 +35,7 @@ class Recording(NamedTuple):
     extension: str | None
     seconds: float | None
     fault: str | None = None
+    fingerprint: int = 0  # of some of its bytes
 
 
 class Contents(NamedTuple):
@@ -127,7 +131,9 @@ def _probe(name: str, offset: int, size: int, file: IO[bytes] | None) -> Recordi
         fault = "the file is not audio of a known kind"
     elif seconds is None and extension == "wav":
         fault = "the file's header is cut short or damaged"
-    return Recording(name, offset, size, extension, seconds, fault)
+    file.seek(max(0, size - _FINGERPRINT_BYTES) // 2)  # Both ends are often silence.
+    fingerprint = xxhash.xxh3_64_intdigest(file.read(_FINGERPRINT_BYTES), seed=size)
+    return Recording(name, offset, size, extension, seconds, fault, fingerprint)
 
 
 def tar_size(copies: Sequence[Copy]) -> int:

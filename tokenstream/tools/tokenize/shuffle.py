@@ -19,8 +19,8 @@ from tokenstream.formats.samples.encode import narrow_tokens
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
 from tokenstream.text.examples import Example
-from tokenstream.writers.folder import SCRATCH
 from tokenstream.writers.jobs import Result
+from tokenstream.writers.place import SCRATCH
 
 _BIN_BITS = 12
 _BINS = 1 << _BIN_BITS

@@ -1,0 +1,295 @@
+"""An output stays whole until its replacement is, whatever happens to the writer."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import tokenstream as ts
+from tests.support import audio_sets
+from tests.support.text import files
+from tokenstream.storage import Storage, pending, urls
+from tokenstream.tools.convert.tasks import Converter
+from tokenstream.writers import lease
+
+OLD, NEW = ["o1", "o2", "o3"], ["n1", "n2"]
+
+
+def write(url, keys, **options):
+    with ts.ShardWriter(url, **options) as writer:
+        for key in keys:
+            writer.write_tokens(list(key.encode()), key=key)
+            writer.next_shard()
+    return url
+
+
+def keys_in(url):
+    samples = list(ts.SampleDataset(url))
+    return [bytes(sample["npz"]["tokens"]).decode() for sample in samples]
+
+
+def stored(url):
+    storage = Storage()
+    return {urls.relative(file.url, url): storage.read(file.url) for file in storage.list(url)}
+
+
+def restore(url, state):
+    storage, found = Storage(), stored(url)
+    for name in found.keys() - state.keys():
+        storage.remove(f"{url}/{name}")
+    for name, data in state.items():
+        if found.get(name) != data:
+            storage.write(f"{url}/{name}", data)
+
+
+def states_during(work, url, monkeypatch):
+    """What a kill would leave at `url` before each change that `work` makes to any storage."""
+    states, one_at_a_time = [], threading.RLock()
+
+    def watched(change):
+        def run(*args, **options):
+            with one_at_a_time:
+                if (state := stored(url)) not in states:
+                    states.append(state)
+                return change(*args, **options)
+
+        return run
+
+    with monkeypatch.context() as patch:
+        for name in ("write", "copy", "remove"):
+            patch.setattr(Storage, name, watched(getattr(Storage, name)))
+        for kind in (pending.LocalFile, pending.SpooledFile):
+            patch.setattr(kind, "commit", watched(kind.commit))
+        work()
+    return states
+
+
+def by_writer(sources):
+    return write, keys_in
+
+
+def by_convert(sources):
+    for keys in (OLD, NEW):
+        write(sources / keys[0], keys)
+
+    def run(url, keys, **options):
+        report = ts.convert(sources / keys[0], url, workers=1, **options)
+        assert report.samples_read == report.samples_written == len(keys)
+
+    return run, keys_in
+
+
+def by_repack(sources):
+    for keys in (OLD, NEW):
+        clips = [audio_sets.clip(f"{key}.flac", key, 0.1) for key in keys]
+        audio_sets.write_tar(
+            sources / f"{keys[0]}.tar", {line["audio_filepath"]: data for line, data in clips}
+        )
+        audio_sets.write_lines(sources / f"{keys[0]}.json", [line for line, _ in clips])
+
+    def run(url, keys, **options):
+        source = {"manifest": sources / f"{keys[0]}.json", "tars": sources / f"{keys[0]}.tar"}
+        ts.repack(url, num_shards=len(keys), workers=1, **source, **options)
+
+    def read(url):
+        whole = stored(url)
+        if "tokenstream.unfinished" in whole:  # The marker names the folder of the whole set.
+            url = f"{url}/{json.loads(whole['tokenstream.unfinished'])['whole']}"
+        return sorted(
+            text for batch in ts.AudioDataset(url, batch_seconds=30) for text in batch.text
+        )
+
+    return run, read
+
+
+@pytest.fixture(params=["disk", "bucket"])
+def url(request, tmp_path):
+    root = tmp_path if request.param == "disk" else request.getfixturevalue("bucket")
+    return f"{root}/out"
+
+
+@pytest.mark.parametrize("tool", [by_writer, by_convert, by_repack])
+def test_a_kill_at_any_step_of_an_overwrite_leaves_one_whole_set(tool, url, tmp_path, monkeypatch):
+    run, read = tool(tmp_path)
+    run(url, NEW)
+    expected = stored(url)
+    restore(url, {})
+    run(url, OLD)
+    states = states_during(lambda: run(url, NEW, overwrite=True), url, monkeypatch)
+    assert stored(url) == expected
+    found = []
+    for number, state in enumerate(states):
+        restore(url, state)
+        found.append(read(url))
+        if urls.is_local(url) or number % 7 == 6:  # A bucket is slow.
+            run(url, NEW, overwrite=True)
+            assert stored(url) == expected
+    old_count = found.count(OLD)
+    assert found == [OLD] * old_count + [NEW] * (len(found) - old_count)
+    assert 5 < old_count < len(found) - 5
+
+
+@pytest.mark.parametrize("tool", [by_convert, by_repack])
+def test_a_kill_at_any_step_of_a_first_run_needs_no_overwrite(tool, tmp_path, monkeypatch):
+    (run, _), url = tool(tmp_path), f"{tmp_path}/out"
+    states = states_during(lambda: run(url, NEW), url, monkeypatch)
+    expected = stored(url)
+    assert sum(expected.items() <= state.items() for state in states) > 3
+    for state in states:
+        restore(url, state)
+        run(url, NEW)
+        assert stored(url) == expected
+
+
+def test_a_real_kill_in_mid_switch(url):
+    script = """
+import os, signal, sys, tokenstream as ts
+from tokenstream.storage import Storage
+copy = Storage.copy
+def copy_and_die(self, source, target):
+    copy(self, source, target)
+    if target.endswith(".zst"):
+        os.kill(os.getpid(), signal.SIGKILL)
+Storage.copy = copy_and_die
+with ts.ShardWriter(sys.argv[1], overwrite=True) as writer:
+    for key in ("n1", "n2"):
+        writer.write_tokens(list(key.encode()), key=key)
+        writer.next_shard()
+"""
+    expected = stored(write(url, NEW))
+    write(url, OLD, overwrite=True)
+    assert subprocess.run([sys.executable, "-c", script, url]).returncode == -signal.SIGKILL
+    samples = ts.SampleDataset(url)
+    assert [sample["__key__"] for sample in samples] == NEW
+    with ts.ShardWriter(url, overwrite=True) as writer:
+        for sample in samples:
+            writer.write(sample)
+            writer.next_shard()
+    assert keys_in(url) == NEW
+    assert stored(url).keys() == expected.keys()
+
+
+def test_a_writer_that_fails_or_gets_nothing_changes_nothing(url):
+    before = stored(write(url, OLD))
+    with pytest.raises(ValueError, match="key"):
+        write(url, [*NEW, "not.a.key"], overwrite=True)
+    with pytest.raises(ts.DataError, match="No sample was written"):
+        write(url, [], overwrite=True)
+    writer = ts.PackedJsonWriter(url, rows_per_shard=1, overwrite=True)
+    with pytest.raises(ValueError, match="same number"), writer:
+        for row in ([1, 2], [3, 4], [5]):
+            writer.write(row)
+    assert stored(url) == before
+
+
+def test_bad_input_to_a_tool_changes_nothing(tmp_path):
+    out = write(tmp_path / "out", OLD)
+    (tmp_path / "junk.tar").write_bytes(b"junk" * 1000)
+    write(tmp_path / "empty", [])
+    before = files(out), sorted(out.iterdir())
+    for source in ("junk.tar", "empty"):
+        with pytest.raises(ts.DataError):
+            ts.convert(tmp_path / source, out, overwrite=True)
+        assert (files(out), sorted(out.iterdir())) == before
+
+
+def test_bad_input_leaves_token_files_and_their_tars(tmp_path):
+    file, codec = tmp_path / "in/a.npz", {"codec_name": "x", "sample_rate": 1}
+    ts.save_tokens(file, [1, 2], **codec)
+    ts.gather_tokens(file.parent, tmp_path / "out", shard_id=0)
+    (tmp_path / "in/b.npz").write_bytes(b"junk")
+    before = files(tmp_path)
+    with pytest.raises(TypeError):
+        ts.save_tokens(file, [0.5], overwrite=True, **codec)
+    with pytest.raises(ts.DataError):
+        ts.gather_tokens(file.parent, tmp_path / "out", shard_id=0, overwrite=True)
+    assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize("has_manifest", [True, False])
+def test_a_writer_may_be_fed_from_its_own_folder(tmp_path, has_manifest):
+    write(tmp_path, OLD)
+    if not has_manifest:
+        (tmp_path / "tokenstream.json").unlink()
+    with ts.ShardWriter(tmp_path, overwrite=True) as writer:
+        for sample in ts.SampleDataset(tmp_path):
+            if sample["__key__"] != "o2":
+                writer.write(sample)
+    assert keys_in(tmp_path) == ["o1", "o3"]
+
+
+def test_on_shard_hears_of_replacing_shards_under_their_own_names(tmp_path):
+    write(tmp_path, OLD)
+    heard = []
+    write(tmp_path, NEW, overwrite=True, on_shard=lambda s: heard.append((s, keys_in(s.url))))
+    assert [Path(shard.url) for shard, _ in heard] == sorted(tmp_path.glob("shard-*"))
+    assert [(shard.keys, found) for shard, found in heard] == [([key], [key]) for key in NEW]
+
+
+@pytest.mark.parametrize("old", [[], OLD])
+@pytest.mark.parametrize("loser_goes_on", ["before", "after"])
+def test_of_two_writers_the_later_wins_and_the_other_raises(url, tmp_path, old, loser_goes_on):
+    expected = files(write(tmp_path / "alone", ["won"]))
+    if old:
+        write(url, old)
+    loser = ts.ShardWriter(url, overwrite=True)
+    loser.write_tokens([1], key="lost")
+    winner = ts.ShardWriter(url, overwrite=True)
+    winner.write_tokens(list(b"won"), key="won")
+    if loser_goes_on == "after":
+        winner.close()
+    with pytest.raises(ts.ExistsError, match="taken over by another writer"):
+        loser.close()
+    winner.close()
+    assert stored(url) == expected
+
+
+@pytest.mark.parametrize("old", [[], OLD])
+def test_a_job_that_was_paused_past_its_lease_changes_nothing(tmp_path, monkeypatch, old):
+    (run, _), out = by_convert(tmp_path), tmp_path / "out"
+    if old:
+        write(out, old)
+    write_shard, seen = Converter.write_shard, {}
+
+    def paused(self, number, items):
+        if number == 1 and not seen:
+            seen["paused"] = True
+            with monkeypatch.context() as other_machine:
+                other_machine.setenv("TOKENSTREAM_CACHE", str(tmp_path / "other"))
+                other_machine.setattr(lease, "_EXPIRE_SECONDS", 0)
+                other_machine.setattr(lease, "_POLL_SECONDS", 0.01)
+                other_machine.setattr(lease, "_RENEW_SECONDS", 0.01)
+                run(out, NEW, overwrite=True)
+            (out / lease.LEASE_NAME).write_text("a third job's")
+            seen["files"] = files(out)
+        return write_shard(self, number, items)
+
+    monkeypatch.setattr(Converter, "write_shard", paused)
+    with pytest.raises(ts.ExistsError, match="taken over by another writer"):
+        run(out, OLD, overwrite=True)
+    assert files(out) == seen["files"]
+    assert keys_in(out) == NEW
+
+
+def test_an_interrupted_overwrite_is_continued_and_the_old_set_is_read_meanwhile(tmp_path):
+    out, source = write(tmp_path / "out", OLD), write(tmp_path / "in", NEW)
+    last = source / "shard-00001.tar.zst"
+    shutil.move(last, tmp_path / "away")
+    with pytest.raises(ts.NotFoundError):
+        ts.convert(source, out, overwrite=True, workers=1)
+    assert keys_in(out) == keys_in(out / "shard-{00000..00002}.tar.zst") == OLD
+    assert keys_in(out / "*.tar.zst") == OLD and ts.verify(out, workers=1).ok
+    shutil.move(tmp_path / "away", last)
+    (source / "shard-00000.tar.zst").unlink()  # Its task is done.
+    ts.convert(source, out, overwrite=True, workers=1)
+    assert keys_in(out) == NEW
+
+
+def test_a_job_refuses_the_hub_before_any_request(tmp_path):
+    with pytest.raises(ts.StorageError, match=r"commit.*hf upload"):
+        ts.convert(write(tmp_path, OLD), "hf://datasets/nobody/nothing")
