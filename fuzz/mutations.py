@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-_NUMBERS = [0, 1, -1, 2, 255, 65_536, 2**31, 2**32, 10**11, 2**63, 2**64 - 1, 10**30]
+_NUMBERS = [0, 1, -1, 2, 255, 65_536, 2**31, 2**32, 10**11, 2**63, 2**64 - 1, 2**69]
 _OTHERS = [None, True, False, 0.5, float("nan"), float("inf"), "", "../x", "\ud800", [], {}, [[]]]
 
 

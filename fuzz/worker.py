@@ -61,7 +61,9 @@ class Worker:
 
     def _mutate(self, data: bytes, longest: int, seed: int) -> bytes:
         if self._target.takes_json and seed % 4:
-            return mutate_json(data, random.Random(seed))[:longest]
+            mutated = mutate_json(data, random.Random(seed))
+            if mutated != data:
+                return mutated[:longest]
         return atheris.Mutate(data, longest)
 
     def _execute(self, data: bytes) -> None:

@@ -1,12 +1,15 @@
 """IPFS blocks, the last of them the root, with a CAR stream of them and a CID as text.
 
+The parts come between separators, or as JSON, whose mutations keep each message's lengths right.
 A link to the input's block N holds a stand-in for its digest, which is replaced by the true one.
 """
 
 import hashlib
 import io
+import json
 from contextlib import closing, suppress
 from itertools import islice
+from typing import Any
 from unittest import mock
 
 from fuzz.targets import BaseTarget
@@ -19,6 +22,7 @@ from tokenstream.storage.retry import Retrier
 
 SEPARATOR = b"<next>"
 MOST_BLOCKS = 4
+LEAF = "some bytes"
 
 
 def stand_in(number: int) -> bytes:
@@ -29,19 +33,21 @@ def binary_cid(codec: int, digest: bytes) -> bytes:
     return bytes([1, codec, SHA2_256, len(digest)]) + digest
 
 
-def field(number: int, value: int | bytes) -> bytes:
-    if isinstance(value, int):
-        return varint(number << 3) + varint(value)
-    return varint(number << 3 | 2) + varint(len(value)) + value
+def encode(value: Any) -> bytes:
+    """Text as its bytes, or a list of [number, value] as a Protocol Buffers message."""
+    if isinstance(value, str):
+        return value.encode("latin-1")
+    fields = []
+    for number, item in value:
+        if isinstance(item, int):
+            fields += varint(number << 3), varint(item)
+        else:
+            fields += varint(number << 3 | 2), varint(len(data := encode(item))), data
+    return b"".join(fields)
 
 
-def node(kind: int, links: list[tuple[int, int, str]], more: bytes = b"") -> bytes:
-    """Each link is a codec, a block's number and a name."""
-    encoded = [
-        field(2, field(1, binary_cid(codec, stand_in(number))) + field(2, name.encode()))
-        for codec, number, name in links
-    ]
-    return b"".join(encoded) + field(1, field(1, kind) + more)
+def link(codec: int, block: int, name: str = "") -> list[Any]:
+    return [2, [[1, binary_cid(codec, stand_in(block)).decode()], [2, name], [3, len(LEAF)]]]
 
 
 class GatewayInMemory:
@@ -60,24 +66,30 @@ class GatewayInMemory:
 
 
 class Target(BaseTarget):
+    takes_json = True
+
     def seeds(self) -> list[bytes]:
-        leaf = b"some bytes"
-        file = node(unixfs.FILE, [(RAW, 0, "")] * 2, field(2, b"x") + field(4, len(leaf)) * 2)
+        contents = [[1, unixfs.FILE], [2, "x"], [4, len(LEAF)], [4, len(LEAF)]]
+        file = [link(RAW, 0), link(RAW, 0), [1, contents]]
         slot = unixfs.Node(unixfs.SHARDED_FOLDER, b"", fanout=256).slot_prefix("a.tar", 0)
         folders = [
-            node(unixfs.FOLDER, [(DAG_PB, 1, "a.tar"), (RAW, 0, "b.tar")]),
-            node(unixfs.SHARDED_FOLDER, [(DAG_PB, 1, slot + "a.tar")], field(6, 256)),
+            [link(DAG_PB, 1, "a.tar"), link(RAW, 0, "b.tar"), [1, [[1, unixfs.FOLDER]]]],
+            [link(DAG_PB, 1, slot + "a.tar"), [1, [[1, unixfs.SHARDED_FOLDER], [6, 256]]]],
         ]
-        sections = (b"a header", binary_cid(RAW, stand_in(0)) + leaf)
-        car = b"".join(varint(len(section)) + section for section in sections)
+        sections = (b"a header", binary_cid(RAW, stand_in(0)) + LEAF.encode())
+        car = b"".join(varint(len(section)) + section for section in sections).decode()
         texts = (str(CID(RAW, SHA2_256, bytes(32))), "Qm" + "a" * 44)
-        return [
-            SEPARATOR.join([text.encode(), car, leaf, file, folder])
-            for text, folder in zip(texts, folders, strict=True)
-        ]
+        seeds = []
+        for text, folder in zip(texts, folders, strict=True):
+            parts = [text, car, LEAF, file, folder]
+            seeds += json.dumps(parts).encode(), SEPARATOR.join(map(encode, parts))
+        return seeds
 
     def run(self, data: bytes) -> object:
-        parts = data.split(SEPARATOR)
+        try:
+            parts = [encode(part) for part in json.loads(data)]
+        except (ValueError, TypeError, RecursionError):
+            parts = data.split(SEPARATOR)
         if len(parts) < 3:
             return None
         text, car, *sources = parts[: 2 + MOST_BLOCKS]
@@ -95,6 +107,7 @@ class Target(BaseTarget):
         contents = []
         for file in ipfs.files(url, retrier, deep=True)[:3] or [ipfs.stat(url, retrier)]:
             if file:
+                assert type(file.size) is int
                 with closing(ipfs.get(file.url, 1, None, retrier).chunks) as chunks:
                     contents.append(b"".join(islice(chunks, 100)))
         return contents
