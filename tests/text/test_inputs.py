@@ -16,7 +16,6 @@ import zstandard
 import tokenstream as ts
 from tests.support.text import chat, documents, learned, samples, texts, write_lines
 from tokenstream.cli import main
-from tokenstream.text import files
 
 TEXTS = ['He said, "hi"; then\nleft.', "a\u2028b\tcafé 😀", " 007 "]
 RECORDS = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
@@ -36,16 +35,6 @@ def parquet(records, **options):
     return data.getvalue()
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(name, data, **options):
-        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        ts.tokenize(tmp_path / name, tmp_path / "out", tokenizer="bytes", overwrite=True, **options)
-        return texts(tmp_path / "out")
-
-    return read
-
-
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -58,6 +47,7 @@ def read(tmp_path):
         ("semicolons.csv", "sep=;\n" + table(";") + ";\n\n"),
         ("title.csv", "Export of posts,\n,\n" + table()),
         ("a.tsv", table("\t")),
+        ("fenced.csv", f"```csv\n{table()}```\n"),
     ],
     ids=lambda value: value if len(value) < 20 else "",
 )
@@ -93,7 +83,7 @@ def test_text_files_are_cut_into_documents_as_asked(read):
 
 
 def test_a_huge_text_file_is_refused_with_the_ways_to_cut_it(read, monkeypatch):
-    monkeypatch.setattr(files, "_MAX_DOCUMENT_CHARACTERS", 10)
+    monkeypatch.setenv("TOKENSTREAM_MAX_RECORD_SIZE", "10")
     with pytest.raises(ts.DataError, match=r"a\.txt, line 1: .*--split"):
         read("a.txt", "line\n" * 3)
     assert read("a.txt", "line\n" * 3, split="line") == ["line"] * 3
@@ -283,6 +273,8 @@ def test_the_command_reports_what_it_wrote_and_explains_a_failure(tmp_path, monk
         {"separator": ""},
         {"encoding": "ansi-ish"},
         {"input_format": "xml"},
+        {"delimiter": "::"},
+        {"quoting": "all"},
         {"on_error": "ignore"},
         {"format": "zip"},
         {"workers": 0},

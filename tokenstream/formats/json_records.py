@@ -2,10 +2,12 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tokenstream.errors import DamagedError, DataError
+from tokenstream.formats.text import RECORD, VALUE_SIZE, too_long
 
 # Files that were joined keep their byte order marks, and DOS tools end a file with Ctrl-Z.
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
@@ -32,6 +34,7 @@ class _JsonCursor:
         self._at = 0  # in `_text`
         self._line = 1
         self._decode = json.JSONDecoder().raw_decode
+        self._limit = RECORD.value()
 
     def starts_with_lines_of_arrays(self) -> bool:
         if self.next_character() != "[":
@@ -40,16 +43,23 @@ class _JsonCursor:
             pass
         first, _, rest = self._text[self._at :].partition("\n")
         try:
-            json.loads(first)
+            items = json.loads(first)
         except (ValueError, RecursionError):
             return False
-        return rest.lstrip().startswith("[")
+        # Objects that are no turns of a conversation are records, from arrays that were joined.
+        if any(isinstance(item, dict) and not item.keys() & {"role", "from"} for item in items[:1]):
+            return False
+        return rest.lstrip().lstrip("\ufeff").startswith("[")
 
     def next_character(self) -> str:
         """Pass over white space. Returns "" at the end of the text."""
+        passed = 0
         while True:
             if space := _SPACE.match(self._text, self._at):
+                passed += space.end() - self._at
                 self._move_to(space.end())
+            if passed > self._limit:
+                raise self._too_long(f"over {self._limit:,} characters of white space")
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
@@ -77,7 +87,9 @@ class _JsonCursor:
                 if (near_end or error.msg.startswith("Unterminated")) and self._read_more():
                     continue
                 raise self._invalid(self._explain(error)) from None
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                raise self._invalid("it is nested deeper than Python's recursion limit") from None
+            except ValueError as error:
                 raise self._invalid(str(error)) from None
             if end <= len(self._text) - _LONGEST_LITERAL or not self._read_more():
                 line = self._line
@@ -101,20 +113,39 @@ class _JsonCursor:
             "Mend or remove the record."
         )
 
+    def _too_long(self, what: str) -> DataError:
+        return too_long(f"{self._label}, line {self._line}", what)
+
     def _move_to(self, end: int) -> None:
         self._line += self._text.count("\n", self._at, end)
         self._at = end
 
     def _read_more(self) -> bool:
-        """At least double what is left, so that a long record is not parsed over and over."""
-        wanted = len(self._text) - self._at
+        """Double what is left, so that a long record is not parsed over and over.
+
+        What is left is the start of one record, which is refused here once it is past the limit.
+        """
+        left = self._text[self._at :]
+        size, most_values = len(left), self._limit // VALUE_SIZE
+        # One emoji makes Python hold every character of a text in four bytes.
+        if sys.getsizeof(left) - sys.getsizeof("") > self._limit:
+            raise self._too_long(f"a record of over {self._limit:,} bytes")
+        is_long = size > min(_LOOK_AHEAD_CHARACTERS, most_values)
+        values = _most_values_in(left) if is_long else 0
+        if values > most_values:
+            raise self._too_long(f"a record of over {most_values:,} values")
+        enough = min(2 * size, self._limit)
         pieces = []
         for piece in self._pieces:
             pieces.append(piece)
-            wanted -= len(piece)
-            if wanted < 0:
+            size += len(piece)
+            values += _most_values_in(piece) if is_long else 0
+            if size > enough or values > most_values:
                 break
         if pieces:
-            self._text = "".join([self._text[self._at :], *pieces])
-            self._at = 0
+            self._text, self._at = "".join([left, *pieces]), 0
         return bool(pieces)
+
+
+def _most_values_in(text: str) -> int:
+    return sum(text.count(mark) for mark in ",:[{" if mark in text)

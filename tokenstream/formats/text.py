@@ -8,9 +8,13 @@ from typing import Any
 from tokenstream.errors import DataError
 from tokenstream.formats.chunks import ChunkReader
 from tokenstream.formats.compression import decompressed, peek
+from tokenstream.formats.limits import Limit
+
+RECORD = Limit("TOKENSTREAM_MAX_RECORD_SIZE", 100_000_000)  # in characters
+# What one number, list or other value inside a record counts for, as it takes that much memory.
+VALUE_SIZE = 40
 
 _PIECE_CHARACTERS = 1 << 20
-_LONGEST_UNCUT_LINE = 1 << 24
 # What json.detect_encoding answers for a byte order mark, and for nothing else.
 _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
 
@@ -30,7 +34,7 @@ def read_text(
         # By lines, since a read() that fails drops the text that tells the error's line number.
         lines, size = [], 0
         try:
-            while size < _PIECE_CHARACTERS and (text := file.readline(_LONGEST_UNCUT_LINE)):
+            while size < _PIECE_CHARACTERS and (text := file.readline(_PIECE_CHARACTERS)):
                 lines.append(text)
                 size += len(text)
         except UnicodeDecodeError as error:
@@ -57,18 +61,33 @@ def encoding_of(head: bytes, stated: str | None = None) -> str:
     return stated if stated and detected not in _MARKED_ENCODINGS else detected
 
 
-def split_lines(pieces: Iterable[str]) -> Iterator[str]:
+def split_lines(pieces: Iterable[str], label: str = "The text") -> Iterator[str]:
     """Lines that end at "\\n" only: str.splitlines would also cut at U+2028 and form feeds."""
+    limit = RECORD.value()
     begun: list[str] = []
+    line, size = 1, 0
     for piece in pieces:
-        *whole, rest = piece.split("\n")
+        parts = piece.split("\n")
+        size += len(parts[0])
+        if size > limit:
+            raise too_long(f"{label}, line {line}", f"a line of over {limit:,} characters")
+        *whole, rest = parts
         if whole:
             whole[0] = "".join([*begun, whole[0]])
             begun = []
+            line, size = line + len(whole), len(rest)
             yield from whole
         begun.append(rest)
     if last := "".join(begun):
         yield last
+
+
+def too_long(place: str, what: str, remedy: str = "Cut it up or remove it") -> DataError:
+    """The error for a record that is past the limit `RECORD`."""
+    return DataError(
+        f"{place}: {what}, which is the limit. {remedy}, or raise the limit with the variable "
+        f"{RECORD.variable}."
+    )
 
 
 class _ChunkFile(io.RawIOBase):

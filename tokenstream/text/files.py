@@ -1,7 +1,7 @@
 """The records in one input file, whatever its format."""
 
 import codecs
-import json
+import logging
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,27 +9,25 @@ from dataclasses import asdict, dataclass
 from itertools import chain, groupby
 from typing import Any
 
-from tokenstream.errors import DataError
 from tokenstream.formats import compression, text
 from tokenstream.formats.json_records import parse_json_records
 from tokenstream.storage import FileInfo, Storage, urls
-from tokenstream.text import tables
+from tokenstream.text import kinds, tables
+from tokenstream.text.parquet import read_parquet
 from tokenstream.text.records import check_columns
+
+log = logging.getLogger(__name__)
 
 _INPUT_FORMATS = ("text", "json", "csv", "parquet")
 _SPLITS = ("file", "paragraph", "line")
 _QUOTINGS = ("csv", "none")
 _NOTED_IF_GIVEN = ("key_column", "delimiter", "quoting")
-_MAX_DOCUMENT_CHARACTERS = 100_000_000
 _HEAD_BYTES = 1024
 _NOT_UTF8 = "Save the file as UTF-8, or name its encoding, as in encoding='cp1252' (--encoding)."
-_NOT_TEXT = re.compile("[\0-\x08\x0e-\x1a\ufffd]")
-_COMPRESSED = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
-_BY_EXTENSION = {
-    **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines", "jl"), "json"),
-    **dict.fromkeys(("csv", "tsv", "tab"), "csv"),
-    **dict.fromkeys(("parquet", "pq"), "parquet"),
-}
+_MARK_OF_A_JOINED_FILE = re.compile("^\ufeff", re.MULTILINE)
+_CUT_IT_UP = (
+    "Cut the file up with split='paragraph' or 'line' (--split) or with separator= (--separator)"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +41,15 @@ class ReadOptions:
     key_column: str | None = None
     delimiter: str | None = None
     quoting: str | None = None
+
+    @property
+    def named_columns(self) -> list[str]:
+        key = [] if self.key_column is None else [self.key_column]
+        return [*self.columns.values(), *self.meta, *key]
+
+    @property
+    def cuts_text(self) -> bool:
+        return self.split != "file" or self.separator is not None
 
     def identity(self) -> dict[str, Any]:
         """What a data set notes of them. One of release 0.1 has no entry for the last three."""
@@ -63,7 +70,7 @@ def read_options(
     quoting: str | None = None,
 ) -> ReadOptions:
     """The options, checked and in one spelling."""
-    input_format = _BY_EXTENSION.get(str(input_format), input_format)
+    input_format = kinds.BY_EXTENSION.get(str(input_format), input_format)
     if input_format not in (None, *_INPUT_FORMATS):
         raise ValueError(f"input_format must be one of {_INPUT_FORMATS}, not {input_format!r}")
     if split not in _SPLITS:
@@ -100,33 +107,57 @@ class FileRecords:
         self._file, self._storage, self._options = file, storage, options
         self.label = urls.redact(file.url)
         self.bytes_read = 0.0
+        self._limit = text.RECORD.value()
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         options, label = self._options, self.label
-        kind = options.input_format or _format_by_name(urls.name(self._file.url))
+        name = urls.name(self._file.url)
+        kind = options.input_format or kinds.by_name(name)
         stored_head, stored = compression.peek(self._chunks(), _HEAD_BYTES)
         head, chunks = compression.peek(compression.decompressed(stored, label), _HEAD_BYTES)
+        kinds.refuse_other_kinds(head, kind, label)
         if kind == "parquet" or head.startswith(b"PAR1\x15"):
             yield from self._parquet(chunks if compression.compression_of(stored_head) else None)
             return
-        if _is_binary(head, options.encoding):
-            raise DataError(
-                f"{label} is not text, JSON, CSV or Parquet. Unpack or export it as one of those, "
-                "or leave it out with a pattern such as 'folder/**/*.txt'. If it is text, name "
-                "its encoding, as in encoding='utf-16-le' (--encoding)."
-            )
+        kinds.check_is_text(head, options.encoding, label)
         pieces = text.read_text(chunks, label, encoding=options.encoding, remedy=_NOT_UTF8)
         first = next(pieces, "")
         pieces = chain([first], pieces)
+        kind = kind or self._kind_by_content(first, name)
         numbered: Iterable[tuple[int, Any]]
-        if kind == "json" or (kind is None and _is_json_lines(first)):
+        if kind == "json":
             numbered = parse_json_records(pieces, label)
         elif kind == "csv":
-            numbered = tables.read_csv(text.split_lines(pieces), label, options.columns)
+            numbered = tables.read_csv(
+                text.split_lines(pieces, label),
+                label,
+                options.columns,
+                delimiters=options.delimiter or kinds.likely_delimiters(name),
+                quoting=options.quoting,
+            )
         else:
-            numbered = self._documents(pieces)
+            numbered = self._documents(_without_marks(pieces))
         for line, record in numbered:
             yield f"line {line}", record
+
+    def _kind_by_content(self, start: str, name: str) -> str:
+        options = self._options
+        if kinds.is_json_lines(start):
+            return "json"
+        if options.delimiter or options.quoting:
+            return "csv"
+        kind, is_sure = kinds.by_content(start, name, options.columns)
+        if is_sure and not options.cuts_text:
+            return kind
+        if kind != "text":
+            log.warning(
+                "%s is read as plain text, but looks like %s. Say which it is with "
+                "input_format='text' or '%s' (--input-format).",
+                self.label,
+                "JSON" if kind == "json" else "a table",
+                kind,
+            )
+        return "text"
 
     def _chunks(self) -> Iterator[bytes]:
         for chunk in self._storage.stream(self._file.url):
@@ -138,14 +169,15 @@ class FileRecords:
         with tempfile.TemporaryFile() if unpacked else self._storage.open(self._file.url) as file:
             for chunk in unpacked or ():
                 file.write(chunk)
-            rows = tables.read_parquet(file, self.label, self._options.columns, self._options.meta)
+            options = self._options
+            rows = read_parquet(file, self.label, options.columns, options.named_columns)
             for row, total, record in rows:
                 self.bytes_read = self._file.size * row / total
                 yield f"row {row}", record
 
     def _documents(self, pieces: Iterator[str]) -> Iterator[tuple[int, str]]:
         split, separator = self._options.split, self._options.separator
-        lines = enumerate(text.split_lines(pieces), start=1)
+        lines = enumerate(text.split_lines(pieces, self.label), start=1)
         if separator:
             yield from self._between(pieces, separator)
         elif split == "line":
@@ -161,8 +193,10 @@ class FileRecords:
 
     def _between(self, pieces: Iterator[str], separator: str) -> Iterator[tuple[int, str]]:
         line, rest = 1, ""
-        for piece in chain(pieces, [separator]):
-            *documents, rest = self._joined([rest, piece], line).split(separator)
+        pieces = chain(pieces, [separator])
+        for piece in pieces:
+            held = _up_to(separator, chain([rest + piece], pieces))
+            *documents, rest = self._joined(held, line).split(separator)
             for document in documents:
                 if document.strip():
                     yield line, document.strip("\n")
@@ -173,29 +207,22 @@ class FileRecords:
         for piece in pieces:
             kept.append(piece)
             size += len(piece)
-            if size > _MAX_DOCUMENT_CHARACTERS:
-                raise DataError(
-                    f"{self.label}, line {line}: a document of over {_MAX_DOCUMENT_CHARACTERS:,} "
-                    "characters. Cut the file up with split='paragraph' or 'line' (--split), or "
-                    "with separator= (--separator)."
-                )
+            if size > self._limit:
+                what = f"a document of over {self._limit:,} characters"
+                raise text.too_long(f"{self.label}, line {line}", what, _CUT_IT_UP)
         return "".join(kept)
 
 
-def _format_by_name(file_name: str) -> str | None:
-    extension = _COMPRESSED.sub("", file_name.lower()).rpartition(".")[2]
-    return _BY_EXTENSION.get(extension)
+def _up_to(separator: str, pieces: Iterable[str]) -> Iterator[str]:
+    """The pieces as far as the one in which a separator ends."""
+    recent = ""
+    for piece in pieces:
+        yield piece
+        recent = recent[-len(separator) :] + piece
+        if separator in recent:
+            return
 
 
-def _is_binary(head: bytes, encoding: str | None) -> bool:
-    """One stray NUL does not make it so: some exports leave them in text."""
-    start = head.decode(text.encoding_of(head, encoding), "replace")
-    return "\0" in start and len(_NOT_TEXT.findall(start)) > len(start) / 8
-
-
-def _is_json_lines(start: str) -> bool:
-    """Whether a file with no telling name opens with a whole JSON object on one line."""
-    try:
-        return isinstance(json.loads(start.lstrip().partition("\n")[0]), dict)
-    except (ValueError, RecursionError):
-        return False
+def _without_marks(pieces: Iterable[str]) -> Iterator[str]:
+    for piece in pieces:
+        yield _MARK_OF_A_JOINED_FILE.sub("", piece) if "\ufeff" in piece else piece

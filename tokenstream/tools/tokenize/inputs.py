@@ -21,7 +21,9 @@ _TOOL_FOLDER = re.compile(r"(^|/)(__MACOSX|__pycache__)/")
 _OUTPUT = re.compile(r"tokenstream\.|shard-[\d-]+\.tar|_index/")
 _ABOUT_THE_DATA = re.compile(
     r"(README|LICEN[CS]E|COPYING|NOTICE)([.-].*)?|readme\.(md|txt)|dataset_infos?\.json"
-    r"|_(SUCCESS|metadata|common_metadata)|Thumbs\.db|desktop\.ini"
+    r"|_(SUCCESS|metadata|common_metadata)|Thumbs\.db|desktop\.ini|_(started|committed)_\d+"
+    r"|(?i:.*\.(md5|sha\d+)(sums?)?(\.txt)?|(md5|sha\d+|check)sums?(\.txt)?|md5\.txt)"
+    r"|.*\.(crc|sfv|sig|dvc|lock)|~\$.*|.*~"  # Also the locks and backups that editors leave.
 )
 
 

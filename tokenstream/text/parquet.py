@@ -1,0 +1,83 @@
+"""Records from Parquet."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any
+
+from tokenstream.errors import DamagedError, DataError, require
+from tokenstream.formats.text import RECORD, VALUE_SIZE, too_long
+from tokenstream.text.records import BadRecord, column_named, columns_in_use, find_columns
+
+_ROWS_AT_ONCE = 256
+_SEAM = b"PAR1PAR1"  # The end of one file, and the start of the next.
+_SEAM_WITHIN_BYTES = 1 << 24
+
+
+def read_parquet(
+    file: IO[bytes], label: str, named: Mapping[str, str], also: Sequence[str]
+) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """(row number, rows in all, record), with the columns that can matter and those in `also`."""
+    arrow, parquet = require("pyarrow", "text"), require("pyarrow.parquet", "text")
+    try:
+        table = parquet.ParquetFile(file, buffer_size=1 << 22, page_checksum_verification=True)
+        _refuse_joined_files(file, table.metadata, label)
+        names = table.schema_arrow.names
+        find_columns(names, named)
+        wanted = columns_in_use(names, [column_named(name, names) for name in also])
+        total = table.metadata.num_rows
+        row = 0
+        for row, record in enumerate(_records(table, wanted, label), start=1):
+            yield row, max(row, total), record
+    except BadRecord as fault:
+        raise DataError(f"{label}: {fault}") from None
+    except arrow.ArrowNotImplementedError as error:
+        raise DataError(
+            f"{label} uses a part of Parquet that pyarrow does not read ({error}). Export it "
+            "again with the default options."
+        ) from None
+    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise DamagedError(f"{label} is not readable Parquet ({error}). Copy it again.") from None
+    if row != total:
+        raise DamagedError(f"{label} holds {row} of its {total} rows. Copy it again.")
+
+
+def _records(table: Any, wanted: list[str], label: str) -> Iterator[dict[str, Any]]:
+    limit = RECORD.value()
+    what = f"a row of over {limit:,} bytes"
+    row_size = _largest_mean_row(table.metadata, wanted)
+    if row_size > limit:
+        raise too_long(label, what)
+    at_once = max(1, min(_ROWS_AT_ONCE, limit // row_size))
+    rows_before = 0
+    for batch in table.iter_batches(at_once, columns=wanted, use_threads=False):
+        if batch.nbytes > limit:
+            for row in range(len(batch)):
+                if batch.slice(row, 1).nbytes > limit:
+                    raise too_long(f"{label}, row {rows_before + row + 1}", what)
+        rows_before += len(batch)
+        yield from batch.to_pylist()
+
+
+def _largest_mean_row(metadata: Any, wanted: list[str]) -> int:
+    """Over the row groups. The footer tells no more of the rows' sizes before they are read."""
+    starts = tuple(f"{name}." for name in wanted)
+    largest = 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        size = sum(
+            max(column.total_uncompressed_size, VALUE_SIZE * column.num_values)
+            for column in map(group.column, range(group.num_columns))
+            if f"{column.path_in_schema}.".startswith(starts)
+        )
+        largest = max(largest, size // max(group.num_rows, 1))
+    return largest
+
+
+def _refuse_joined_files(file: IO[bytes], metadata: Any, label: str) -> None:
+    """With the last one's footer, pyarrow would read the first one's rows and no others."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    columns = (group.column(n) for group in groups for n in range(group.num_columns))
+    data_end = sum(column.total_compressed_size for column in columns)
+    spare = file.seek(0, os.SEEK_END) - data_end - metadata.serialized_size
+    file.seek(data_end)
+    if _SEAM in file.read(max(0, min(spare, _SEAM_WITHIN_BYTES))):
+        raise DataError(f"{label} is several Parquet files joined into one. Pass each by itself.")
