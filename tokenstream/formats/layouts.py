@@ -15,6 +15,7 @@ CODEC_FIELD = "xcodec2"
 VIDEO_ID = "video_id"
 
 _PACKED_KEY = re.compile(r"sample-\d{5,}-\d{6,}")
+_CONTENT_IN_KEY = re.compile(r"\d{9}-(xxh[0-9a-f]{8})\Z")
 _BATCH_FIELDS = ("batch_size", "shapes_summary")
 
 
@@ -22,9 +23,15 @@ def is_packed_key(key: str) -> bool:
     return _PACKED_KEY.fullmatch(key) is not None
 
 
+def key_with_content(numbered_key: str, content_hash: int) -> str:
+    """A key that ends in a 32-bit hash of its sample's content, for a split to go by."""
+    return f"{numbered_key}-xxh{content_hash:08x}"
+
+
 def split_group(key: str, meta: Mapping[str, Any]) -> object:
-    """What a split keeps together unless told otherwise: a video, or else the sample alone."""
-    return meta.get(VIDEO_ID, key)
+    """What a split keeps together by default: a video, equal content, or else the sample alone."""
+    content = _CONTENT_IN_KEY.search(key) if "-xxh" in key else None
+    return meta.get(VIDEO_ID, content[1] if content else key)
 
 
 def has_batch_axis(shape: tuple[int, ...], meta: Mapping[str, Any], stated: bool | None) -> bool:

@@ -5,7 +5,7 @@ other workers idle, are read here and handed out in parcels.
 """
 
 import json
-import re
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
@@ -15,10 +15,14 @@ import zstandard
 from tokenstream.errors import DataError
 from tokenstream.formats.index.manifest import checksum, digest
 from tokenstream.storage import FileInfo, Storage, urls
+from tokenstream.text import kinds
 from tokenstream.text.files import FileRecords, ReadOptions
 from tokenstream.text.records import Record, columns_in_use, plain_data
 from tokenstream.tools.tokenize.inputs import find_files, identities, is_pipe, sort_out
+from tokenstream.tools.tokenize.keys import Keys, Naming, namings
 from tokenstream.writers.jobs import Task
+
+log = logging.getLogger(__name__)
 
 _FEWEST_TASK_BYTES = 8_000_000
 _MOST_PARCEL_BYTES = 64_000_000
@@ -28,29 +32,23 @@ _PARCELLED_SHARE = 1 / 16
 _INPUT_BYTES_PER_SHARD_BYTE = 2
 
 
-class _Naming(NamedTuple):
-    """How one input is named in errors, and how its samples' keys begin."""
-
-    label: str
-    key_prefix: str
-
-
 class Files(NamedTuple):
-    files: list[tuple[int, FileInfo]]
+    files: list[tuple[FileInfo, Naming]]
 
     def records(self, storage: Storage, options: ReadOptions) -> Iterator[Record]:
-        for number, file in self.files:
-            yield from _keyed(FileRecords(file, storage, options), _naming(number, file))
+        keys = Keys(options)
+        for file, naming in self.files:
+            yield from keys.records(FileRecords(file, storage, options), naming)
 
 
 class Parcel(NamedTuple):
     lines: bytes  # Compressed JSON Lines of [place, record].
-    naming: _Naming
+    naming: Naming
     first: int
 
     def records(self, storage: Storage, options: ReadOptions) -> Iterator[Record]:
         lines = zstandard.decompress(self.lines).split(b"\n")
-        return _keyed(map(json.loads, lines), self.naming, self.first)
+        return Keys(options).records(map(json.loads, lines), self.naming, self.first)
 
 
 def task_size(total: float, most: int) -> int:
@@ -66,6 +64,7 @@ class FileInput:
         self._storage = storage
         self._options = options
         self._identities = identities(files, storage)
+        self._namings = namings(files)
         self.total = sum(file.size for file in files)
 
     def digest(self) -> str:
@@ -89,12 +88,13 @@ class FileInput:
             yield self._whole(group)
 
     def _whole(self, group: list[tuple[int, FileInfo]]) -> Task:
-        identity = digest([(number, self._identities[number]) for number, _ in group])
-        return Task(Files(group), identity, sum(file.size for _, file in group))
+        identity = digest([(self._namings[n].identity, self._identities[n]) for n, _ in group])
+        work = Files([(file, self._namings[number]) for number, file in group])
+        return Task(work, identity, sum(file.size for _, file in group))
 
     def _in_parcels(self, number: int, file: FileInfo, most: int) -> Iterator[Task]:
         records = FileRecords(file, self._storage, self._options)
-        naming = _naming(number, file)
+        naming = self._namings[number]
         lines = _as_lines(records, naming, self._options)
         return _parcels(lines, naming, most, lambda count: records.bytes_read)
 
@@ -106,8 +106,9 @@ class RecordInput:
         self._records = records
         self._options = options
         self._digest: str | None = None
-        label = records.label if isinstance(records, FileRecords) else "The input"
-        self._naming = _Naming(label, key_prefix="")
+        self._naming = Naming("The input", key_prefix="", with_content=False)
+        if isinstance(records, FileRecords):
+            self._naming = Naming(records.label, key_prefix="", with_content=True)
         self.can_repeat = not isinstance(records, Iterator | FileRecords)
         try:
             self.total = len(records) if isinstance(records, Sized) else None
@@ -141,8 +142,11 @@ def open_input(
 ) -> FileInput | RecordInput:
     locations, records = sort_out(inputs)
     if records is not None:
+        _warn_of_idle_options(options, formats=set())
         return RecordInput(records, options)
     files = find_files(locations, storage, out=out)
+    formats = {options.input_format or kinds.by_name(urls.name(file.url)) for file in files}
+    _warn_of_idle_options(options, formats)
     if not any(map(is_pipe, files)):
         return FileInput(files, storage, options)
     if len(files) > 1:
@@ -150,23 +154,23 @@ def open_input(
     return RecordInput(FileRecords(files[0], storage, options), options)
 
 
-def _naming(number: int, file: FileInfo) -> _Naming:
-    stem = re.sub(r"[^0-9A-Za-z_-]", "_", urls.name(file.url).partition(".")[0])[:40]
-    return _Naming(urls.redact(file.url), f"{number:05d}-{stem}-")
-
-
-def _keyed(records: Iterable[Any], naming: _Naming, first: int = 0) -> Iterator[Record]:
-    for number, (place, value) in enumerate(records, start=first):
-        yield Record(value, f"{naming.key_prefix}{number:09d}", naming.label, place)
+def _warn_of_idle_options(options: ReadOptions, formats: set[str | None]) -> None:
+    """`formats` are those of the input files, with None for any that only its content tells."""
+    if (options.delimiter or options.quoting) and not formats & {"csv", None}:
+        log.warning("delimiter and quoting have no effect: no input is a CSV or TSV file.")
+    if options.cuts_text and not formats & {"text", None}:
+        log.warning("split and separator have no effect: no input is a plain text file.")
+    if (options.encoding or options.input_format) and not formats:
+        log.warning("encoding and input_format have no effect: the inputs are not files.")
 
 
 def _as_lines(
-    records: Iterable[tuple[str, Any]], naming: _Naming, options: ReadOptions
+    records: Iterable[tuple[str, Any]], naming: Naming, options: ReadOptions
 ) -> Iterator[bytes]:
     encode = json.JSONEncoder(default=plain_data).encode
     for place, record in records:
         if isinstance(record, Mapping):
-            used = columns_in_use(record, [*options.columns.values(), *options.meta])
+            used = columns_in_use(record, options.named_columns)
             record = {str(name): record[name] if name in used else None for name in record}
         try:
             yield encode([place, record]).encode()
@@ -175,7 +179,7 @@ def _as_lines(
 
 
 def _parcels(
-    lines: Iterable[bytes], naming: _Naming, most: int, position: Callable[[int], float]
+    lines: Iterable[bytes], naming: Naming, most: int, position: Callable[[int], float]
 ) -> Iterator[Task]:
     """Parcels grow with the input so far, since its size may be unknown."""
     lines = iter(lines)
@@ -194,7 +198,7 @@ def _parcels(
             return
         data = b"\n".join(held)
         parcel = Parcel(zstandard.compress(data, 1), naming, count)
-        identity = digest([checksum(data), naming.key_prefix, count])
+        identity = digest([checksum(data), naming.identity, count])
         count += len(held)
         bytes_sent += len(data)
         weight = position(count) - reached
