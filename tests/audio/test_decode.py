@@ -6,7 +6,7 @@ import soundfile
 
 import tokenstream as ts
 from tests.support.audio_sets import RATE, encode, samples_of
-from tokenstream.audio.decode import decode, shortfall
+from tokenstream.audio.decode import decode, measure, shortfall
 from tokenstream.formats.audio import header_duration, true_extension
 
 
@@ -85,6 +85,48 @@ def test_flac_that_was_written_to_a_pipe_and_states_no_length():
     for duration in (1.0, 1.05):
         decoded = decode(bytes(data), RATE, 0, duration)
         assert np.array_equal(decoded, samples_of("x", 1.0) / 32768)
+
+
+@pytest.mark.parametrize(
+    ("kind", "subtypes"),
+    [
+        ("WAV", "PCM_U8 PCM_16 PCM_24 FLOAT ULAW IMA_ADPCM MS_ADPCM GSM610"),
+        *((kind, "PCM_16 FLOAT ALAW") for kind in ("WAVEX", "RF64", "W64", "CAF", "AIFF", "AU")),
+        ("NIST", "PCM_16 ULAW"),
+        ("FLAC", "PCM_16"),
+        ("OGG", "VORBIS OPUS"),
+        ("MP3", "MPEG_LAYER_III"),
+    ],
+)
+def test_a_header_gives_the_length_that_libsndfile_does(kind, subtypes):
+    for subtype in subtypes.split():
+        for rate, frames, channels in ((8000, 4001, 1), (16_000, 9000, 2), (48_000, 2345, 1)):
+            shape = (frames, 1 if subtype == "GSM610" else channels)
+            data = encode(np.full(shape, 0.1), kind, rate, subtype=subtype)
+            assert header_duration(data) == soundfile.info(io.BytesIO(data)).frames / rate
+
+
+def test_a_codec_whose_header_is_not_read_is_measured():
+    data = encode(samples_of("x", 1.0), "CAF", subtype="ALAC_16")
+    assert header_duration(data) is None
+    assert measure(io.BytesIO(data)) == 1
+
+
+def test_a_chunk_or_a_tag_after_a_wav_is_not_audio():
+    data = encode(samples_of("x", 0.5), "WAV")
+    for after in (b"LIST\0\x10\0\0" + b"x" * 4096, b"ID3" + b"x" * 4096, bytes(4096)):
+        assert len(decode(data + after, RATE, 0, None)) == RATE / 2
+
+
+def test_an_absurd_header_is_refused():
+    data = bytearray(encode(samples_of("x", 1.0), "WAV"))
+    data[24:28] = (10**9).to_bytes(4, "little")
+    with pytest.raises(ts.DamagedError, match="over the limit of 1,000,000"):
+        decode(bytes(data), RATE, 0, None)
+    data = bytearray(encode(samples_of("x", 1.0)))
+    data[21:26] = bytes([data[21] | 0x0F]) + b"\xff" * 4
+    with pytest.raises(ts.DataError, match="the audio has 1 s, not"):
+        decode(bytes(data), RATE, 0, None)
 
 
 def test_tags_do_not_hide_the_kind():

@@ -2,14 +2,19 @@
 
 import functools
 import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenstream.errors import DamagedError, DataError, require
+from tokenstream.formats import audio
 
 Samples = NDArray[np.float32]
+
+HIGHEST_RATE = 1_000_000
 
 # A duration this close to the file's is the whole file, rounded. Cutting there would lose speech.
 _ROUNDING_SECONDS = 0.1
@@ -18,6 +23,10 @@ _ALREADY_CUT_SECONDS = 0.2
 _SHORTFALL_SECONDS = 0.5
 # An mp3 frame borrows bits from those before it, so the first few after a seek come out silent.
 _MP3_LEAD_IN_SECONDS = 2
+_UNKNOWN_FRAMES = 1 << 62
+# A header may be wrong or silent about the length, so beyond this, memory follows what decodes.
+_MOST_SAMPLES_ON_TRUST = 1 << 25
+_BLOCK_FRAMES = 1 << 16
 
 
 def shortfall(file_seconds: float, offset: float, duration: float | None) -> str | None:
@@ -27,51 +36,101 @@ def shortfall(file_seconds: float, offset: float, duration: float | None) -> str
     return _shortfall(max(0.0, file_seconds - offset), offset, duration)
 
 
+def measure(file: IO[bytes]) -> float | None:
+    """Seconds of audio in a file, decoding it if need be. None if it does not decode."""
+    if (seconds := audio.header_duration(file)) is not None:
+        return seconds
+    try:
+        with _opened(file) as sound:
+            frames = sound.frames
+            if frames >= _UNKNOWN_FRAMES:
+                frames = sum(map(len, _blocks(sound)))
+            return float(frames / sound.samplerate)
+    except DamagedError:
+        return None
+
+
 def decode(
     data: bytes | IO[bytes],
     sample_rate: int,
     offset: float,
-    duration: float,
+    duration: float | None,
     room: Samples | None = None,
+    channels: Sequence[int] | None = None,
 ) -> Samples:
     """Mono samples at `sample_rate`, of the part of a file that a manifest line describes.
 
-    Where they fit and need no conversion, they are decoded straight into the start of `room`.
+    With no `duration` it is read to its end, and with no `channels` all of them are averaged.
+    Where the samples fit and need no conversion, they are decoded straight into `room`.
     """
-    soundfile = require("soundfile", "audio")
     source = io.BytesIO(data) if isinstance(data, bytes) else data
-    try:
-        with _forward_reader()(source, "r") as file:
-            rate = file.samplerate
-            start, frames = _frames_to_read(file.frames, rate, offset, duration)
-            if start:
-                lead_in = min(start, _MP3_LEAD_IN_SECONDS * rate) if file.format == "MP3" else 0
-                file.seek(start - lead_in)
-                file.read(lead_in, "float32")
-            needs_conversion = file.channels != 1 or rate != sample_rate
-            if room is not None and frames <= len(room) and not needs_conversion:
-                decoded = file.read(frames, out=room)
-            else:
-                decoded = file.read(frames, "float32")
-    except soundfile.SoundFileError as error:
-        cause = str(getattr(error, "error_string", error)).removeprefix("Error : ").rstrip(". ")
-        raise DamagedError(f"the audio does not decode ({cause or 'no cause given'})") from None
+    with _opened(source) as file:
+        rate = file.samplerate
+        start, frames = _frames_to_read(file.frames, rate, offset, duration)
+        if start:
+            lead_in = min(start, _MP3_LEAD_IN_SECONDS * rate) if file.format == "MP3" else 0
+            file.seek(start - lead_in)
+            file.read(lead_in, "float32")
+        needs_conversion = file.channels != 1 or rate != sample_rate
+        if room is not None and frames <= len(room) and not needs_conversion:
+            decoded = file.read(frames, out=room)
+        elif frames * file.channels > _MOST_SAMPLES_ON_TRUST:
+            decoded = np.concatenate([file.read(0, "float32"), *_blocks(file, frames)])
+        else:
+            decoded = file.read(frames, "float32")
+    if duration is None and len(decoded) < frames:
+        duration = max(0.0, (audio.header_duration(source) or 0.0) - offset)
     if fault := _shortfall(len(decoded) / rate, offset, duration):
         raise DataError(fault)
-    samples: Samples = decoded
-    if decoded.ndim > 1:  # NumPy's mean is slow along a short axis.
-        samples = functools.reduce(np.add, decoded.T) / np.float32(decoded.shape[1])
+    samples = decoded if decoded.ndim == 1 else _mixed_down(decoded, channels)
     if rate != sample_rate:
         samples = require("soxr", "audio").resample(samples, rate, sample_rate)
     return samples
 
 
-def _frames_to_read(file_frames: int, rate: int, offset: float, duration: float) -> tuple[int, int]:
+@contextmanager
+def _opened(source: IO[bytes]) -> Iterator[Any]:
+    soundfile = require("soundfile", "audio")
+    try:
+        with _forward_reader()(audio.with_true_length(source), "r") as file:
+            if file.samplerate > HIGHEST_RATE:
+                raise DamagedError(
+                    f"the audio's header states {file.samplerate:,} samples a second, over the "
+                    f"limit of {HIGHEST_RATE:,}"
+                )
+            yield file
+    except soundfile.SoundFileError as error:
+        cause = str(getattr(error, "error_string", error)).removeprefix("Error : ").rstrip(". ")
+        raise DamagedError(f"the audio does not decode ({cause or 'no cause given'})") from None
+
+
+def _blocks(file: Any, most: int = _UNKNOWN_FRAMES) -> Iterator[Samples]:
+    while most and len(block := file.read(min(most, _BLOCK_FRAMES), "float32")):
+        most -= len(block)
+        yield block
+
+
+def _mixed_down(decoded: Samples, channels: Sequence[int] | None) -> Samples:
+    count = decoded.shape[1]
+    if channels and max(channels) >= count:
+        raise DataError(
+            f"its line names the channel {max(channels)}, and the audio has the channels 0 to "
+            f"{count - 1}. Count them from 0, or set 'channel_selector' to 'average'"
+        )
+    chosen = [decoded[:, channel] for channel in channels or range(count)]
+    # NumPy's mean is slow along a short axis.
+    return functools.reduce(np.add, chosen) / np.float32(len(chosen))
+
+
+def _frames_to_read(
+    file_frames: int, rate: int, offset: float, duration: float | None
+) -> tuple[int, int]:
     """The first frame and the number of frames to read."""
-    if _is_whole_file(file_frames / rate, offset, duration):
+    if duration and _is_whole_file(file_frames / rate, offset, duration):
         return 0, file_frames
     start = min(round(offset * rate), file_frames)
-    return start, min(round(duration * rate), file_frames - start)
+    rest = file_frames - start
+    return start, rest if duration is None else min(round(duration * rate), rest)
 
 
 def _is_whole_file(file_seconds: float, offset: float, duration: float) -> bool:
