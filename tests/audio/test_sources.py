@@ -15,7 +15,7 @@ import yaml
 
 import tokenstream as ts
 from tests.support import audio_sets
-from tests.support.audio_sets import RATE, paired_texts, texts
+from tests.support.audio_sets import RATE, item, paired_texts, texts
 
 
 def read(source=None, **options):
@@ -54,6 +54,15 @@ def test_every_spelling_of_a_set_gives_the_same_stream(folder, lines, manifest, 
     batches = list(read(manifest=f"{folder}/{manifest}", tars=f"{folder}/{tars}"))
     assert paired_texts(batches) == texts(lines)
     assert [batch.text for batch in batches] == [batch.text for batch in read(folder)]
+
+
+@pytest.mark.parametrize("tars", ["", "/*.tar", "/audio_[0-9].tar", "/audio__OP_0..1_CL_.tar"])
+@pytest.mark.parametrize("name", ["set [v2]", "take (1,2) {a,b}"])
+def test_a_folder_that_looks_like_a_pattern_is_a_folder(tmp_path, name, tars):
+    lines = audio_sets.nemo_set(folder := tmp_path / name, per_shard=2)
+    audio_sets.nemo_set(tmp_path / "set v", per_shard=2, label="other")
+    data = read(manifest=folder / "sharded_manifests", tars=f"{folder}{tars}")
+    assert paired_texts(data) == texts(lines)
 
 
 def test_a_source_may_be_a_folder_a_manifest_or_folders_of_buckets(tmp_path):
@@ -219,6 +228,68 @@ def test_loose_files_are_read_in_place(tmp_path):
         list(read(manifest=manifest))
 
 
+@pytest.mark.parametrize("fault", ["missing", "empty"])
+def test_a_loose_file_that_is_restored_is_found(tmp_path, fault):
+    clips = [audio_sets.clip(f"{name}.flac", name, 0.5) for name in "ab"]
+    lines = [line | {"duration": None} for line, _ in clips]
+    manifest = audio_sets.write_lines(tmp_path / "train.json", lines[::-1])
+    (tmp_path / "a.flac").write_bytes(clips[0][1])
+    if fault == "empty":
+        (tmp_path / "b.flac").touch()
+    earlier = read(manifest, on_error="skip")
+    (tmp_path / "b.flac").write_bytes(clips[1][1])
+    assert paired_texts(read(manifest)) == ["a", "b"]
+    assert paired_texts(earlier) == ["a"]
+
+
+def test_loose_files_are_looked_for_in_the_working_folder_of_each_run(tmp_path, monkeypatch):
+    line, data = audio_sets.clip("a.flac", "a")
+    manifest = audio_sets.write_lines(tmp_path / "lists/train.json", [line])
+    for name in ("one", "two"):
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        with pytest.raises(ts.NotFoundError, match=r"a.flac does not exist"):
+            list(read(manifest))
+        (tmp_path / name / "a.flac").write_bytes(data)
+        assert paired_texts(read(manifest)) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "config", "level"),
+    [
+        ({}, {}, 0.375),
+        ({"channel_selector": 0}, {}, 0.5),
+        ({"channel_selector": "1"}, {}, 0.25),
+        ({"channel_selector": [1]}, {}, 0.25),
+        ({"channel": 1}, {}, 0.25),
+        ({"channel": "A"}, {}, 0.5),
+        ({"channel": "The News"}, {}, 0.375),
+        ({"channel": 2, "channel_selector": "average"}, {}, 0.375),
+        ({}, {"channel_selector": 1}, 0.25),
+        ({"side": 0}, {"channel_selector": "side"}, 0.5),
+    ],
+    ids=str,
+)
+def test_the_channel_that_is_named_is_read(tmp_path, fields, config, level):
+    (tmp_path / "call.wav").write_bytes(audio_sets.encode(np.full((800, 2), [0.5, 0.25]), "WAV"))
+    line = {"audio_filepath": "call.wav", "duration": 0.1, "text": "hello", **fields}
+    manifest = audio_sets.write_lines(tmp_path / "calls.json", [line])
+    config = config | {"input_cfg": [{"manifest_filepath": manifest}]}
+    ts.repack(tmp_path / "repacked", input_cfg=config, workers=1)
+    for (batch,) in (read(input_cfg=config), read(tmp_path / "repacked")):
+        assert batch.audio.unique().tolist() == [level]
+
+
+@pytest.mark.parametrize(
+    ("selector", "message"), [(2, "channel 2, and the audio has .* 0 to 1"), ("side", "not 'side'")]
+)
+def test_a_channel_that_is_not_there_is_an_error(tmp_path, selector, message):
+    (tmp_path / "call.wav").write_bytes(audio_sets.encode(np.zeros((800, 2)), "WAV"))
+    line = {"audio_filepath": "call.wav", "channel_selector": selector}
+    with pytest.raises(ts.DataError, match=f"call.wav.*{message}"):
+        list(read(audio_sets.write_lines(tmp_path / "calls.json", [line])))
+
+
 @pytest.mark.parametrize("kind", ["tar", "tar.zst", "tar.gz"])
 def test_webdataset_shards_with_txt_or_json(tmp_path, kind):
     samples = []
@@ -311,15 +382,6 @@ def test_missing_files_are_named(folder, lines):
         read(folder / "nowhere")
 
 
-def item(folder, **more):
-    return {
-        "type": "nemo_tarred",
-        "manifest_filepath": f"{folder}/tarred_audio_manifest.json",
-        "tarred_audio_filepaths": f"{folder}/audio__OP_0..1_CL_.tar",
-        **more,
-    }
-
-
 @pytest.fixture
 def corpora(tmp_path):
     for label, per_shard in (("a", 30), ("b", 15), ("c", 5)):
@@ -387,6 +449,27 @@ def test_a_source_filters_and_splits_by_metadata(folder, lines):
     assert paired_texts(read(ts.Source(folder, where={"shard_id": 1}))) == texts(lines[4:8])
     rest, held_out = (paired_texts(read(side)) for side in ts.Source(folder).split(0.4))
     assert rest and held_out and sorted(rest + held_out) == texts(lines)
+
+
+def test_options_of_a_source_that_are_for_tokens_are_named(folder, lines, caplog):
+    read(ts.Source(folder, field="answer", token_offset=5))
+    assert "AudioDataset does not use the Source's field, token_offset" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"sample_rate": 10**9},
+        {"epoch_clips": 10**10},
+        {"pad_id": 2**63},
+        {"threads": 10**9},
+        {"batch_seconds": 10**400},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_an_absurd_argument_is_refused(folder, lines, option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))} .*the limit of"):
+        read(folder, **option)
 
 
 def test_the_list_of_clips_follows_its_manifest_and_outlives_the_cache(folder, lines, cache_folder):

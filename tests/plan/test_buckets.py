@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -75,9 +76,9 @@ def test_drawn_sources_repeat_evenly_and_leave_no_clip_out(seed):
     assert len(seen) == 1030
 
 
-def golden_orders():
+def golden_orders(order):
     lengths = [100 + np.arange(40) ** 3 % 311, 50 + np.arange(7) * 37]
-    plain, drawn = BucketPlan(lengths, 1000), BucketPlan(lengths, 1000, [15, 17])
+    plain, drawn = (BucketPlan(lengths, 1000, draws, order) for draws in (None, [15, 17]))
     return {
         f"{name}, epoch {epoch}, seed {seed}": batches(plan, epoch, seed)
         for name, plan in (("plain", plain), ("drawn", drawn))
@@ -85,6 +86,36 @@ def golden_orders():
     }
 
 
-def test_the_order_never_changes(request):
-    golden = GOLDEN / "audio_order_v1.json"
-    assert golden_orders() == json.loads(golden.read_text())
+@pytest.mark.parametrize("order", [1, 2])
+def test_the_order_never_changes(order):
+    golden = GOLDEN / f"audio_order_v{order}.json"
+    assert golden_orders(order) == json.loads(golden.read_text())
+
+
+@pytest.mark.parametrize(("count", "draws"), [(1000, 700), (101, 3), (37, 50), (60, 59), (60, 20)])
+@pytest.mark.parametrize("seed", [None, 0, 5])
+def test_counts_differ_by_at_most_1_over_any_run_of_epochs(count, draws, seed):
+    lengths, budget = speech_lengths(count), 100 * RATE
+    plan, totals = BucketPlan([lengths], budget, [draws]), [np.zeros(count, np.int64)]
+    for epoch in range(25):
+        found = batches(plan, epoch, seed)
+        assert all(0 < len(batch) * lengths[batch].max() <= budget for batch in found)
+        assert sum(map(len, found)) == draws
+        totals.append(totals[-1] + np.bincount(np.concatenate(found), minlength=count))
+    assert max(np.ptp(after - before) for before, after in combinations(totals, 2)) == 1
+
+
+def test_each_seed_draws_other_clips_with_little_padding():
+    lengths = speech_lengths(30_000)
+    plan = BucketPlan([lengths], 300 * RATE, [15_001])
+    first, *others = (set(np.concatenate(batches(plan, seed=seed)).tolist()) for seed in range(4))
+    assert all(0.45 < len(first & other) / len(first) < 0.55 for other in others)
+    padded = sum(len(batch) * lengths[batch].max() for batch in batches(plan))
+    assert lengths[list(first)].sum() / padded >= 0.97
+
+
+@pytest.mark.parametrize("draws", [60, 120, 20, 75])
+def test_draws_that_were_even_in_the_first_order_keep_it(draws):
+    old, new = (BucketPlan([speech_lengths(60)], 100 * RATE, [draws], order) for order in (1, 2))
+    assert new.order == 1
+    assert batches(new, 3) == batches(old, 3)

@@ -6,6 +6,7 @@ import shutil
 import threading
 import tracemalloc
 import zlib
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import tokenstream as ts
-from tests.support import audio_sets
+from tests.support import GOLDEN, audio_sets
 from tests.support.audio_sets import RATE
 
 
@@ -147,6 +148,46 @@ def test_a_state_fits_the_same_data_elsewhere_and_nothing_else(root, tmp_path):
     manifest.write_text(manifest.read_text().replace("large 7", "large seven"))
     with pytest.raises(ts.StateError, match="data: "):
         load(copy)
+
+
+def weighted_groups(root):
+    for label, per_shard in (("a", 10), ("b", 5), ("c", 2)):
+        audio_sets.nemo_set(root / label, per_shard=per_shard, label=label, kind="WAV")
+    members = [audio_sets.item(root / "b"), audio_sets.item(root / "c")]
+    config = [audio_sets.item(root / "a", weight=2), {"weight": 3, "input_cfg": members}]
+    return ts.DataLoader(ts.AudioDataset(input_cfg=config, batch_seconds=2, sample_rate=RATE))
+
+
+def test_a_state_of_the_first_release_resumes_on_its_order(tmp_path, caplog):
+    golden = json.loads((GOLDEN / "audio_state_v1.json").read_text())
+    loader = weighted_groups(tmp_path)
+    fresh, own = loader.state_dict(), [batch.text for batch in loader]
+    loader.load_state_dict(golden["state"])
+    assert "some clips come more often than others" in caplog.text
+    assert [batch.text for batch in loader] == golden["epochs"][0]
+    again = weighted_groups(tmp_path)
+    again.load_state_dict(loader.state_dict())
+    assert [batch.text for batch in again] == golden["epochs"][1]
+    again.load_state_dict(fresh)
+    assert [batch.text for batch in again] == own
+
+
+def test_a_part_of_a_set_takes_every_clip_equally_often(root):
+    loader = ts.DataLoader(ts.AudioDataset(root / "large", sample_rate=RATE, epoch_clips=26))
+    counts = Counter(text for _ in range(10) for batch in loader for text in batch.text)
+    assert (len(counts), set(counts.values())) == (37, {7, 8})
+
+
+def test_a_split_of_loose_files_that_were_moved_refuses_the_state(tmp_path):
+    def held_out(folder):
+        line, data = audio_sets.clip(f"{folder}/1.flac", "yes")
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "1.flac").write_bytes(data)
+        manifest = audio_sets.write_lines(tmp_path / f"{folder}.json", [line])
+        return ts.DataLoader(ts.AudioDataset(ts.Source(manifest).split(0.999)[1]))
+
+    with pytest.raises(ts.StateError, match="other names"):
+        held_out("bo").load_state_dict(held_out("anna").state_dict())
 
 
 def test_a_run_resumes_on_the_shards_that_it_began_with(tmp_path):

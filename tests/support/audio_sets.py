@@ -53,12 +53,14 @@ def clip(name, text, seconds=0.5, kind="FLAC", **fields):
     return line, encode(samples_of(text, seconds), kind)
 
 
-def nemo_set(folder, shards=2, per_shard=6, label="clip"):
+def nemo_set(folder, shards=2, per_shard=6, label="clip", kind="FLAC"):
     """NeMo's own layout, with combined and sharded manifests. Returns the lines."""
     every = []
     for shard in range(shards):
         clips = [
-            clip(f"{label}_{n}.flac", f"{label} {n}", (2 + n * 7 % 9) / 10, shard_id=shard, n=n)
+            clip(
+                f"{label}_{n}.flac", f"{label} {n}", (2 + n * 7 % 9) / 10, kind, shard_id=shard, n=n
+            )
             for n in range(shard * per_shard, (shard + 1) * per_shard)
         ]
         write_tar(folder / f"audio_{shard}.tar", {c["audio_filepath"]: data for c, data in clips})
@@ -81,6 +83,16 @@ def sequential_set(folder, shards=3, per_shard=3):
         write_lines(folder / f"{name}.jsonl", [line for line, _ in clips])
         every += [line for line, _ in clips]
     return every
+
+
+def item(folder, **more):
+    """An `input_cfg` item for a `nemo_set` of two shards."""
+    return {
+        "type": "nemo_tarred",
+        "manifest_filepath": f"{folder}/tarred_audio_manifest.json",
+        "tarred_audio_filepaths": f"{folder}/audio__OP_0..1_CL_.tar",
+        **more,
+    }
 
 
 def texts(lines):

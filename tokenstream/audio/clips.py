@@ -25,10 +25,13 @@ import xxhash
 from tokenstream.audio.nemo.manifest import json_line
 from tokenstream.catalog.containers import Extent
 from tokenstream.errors import DataError, StorageError
+from tokenstream.formats.index.manifest import digest
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
 from tokenstream.storage.cache import derived
 
-_VERSION = 2
+_VERSION = 3
+_STAT_THREADS = 16
 
 
 class AudioPlace(NamedTuple):
@@ -57,6 +60,8 @@ class Clip(NamedTuple):
     offset: float
     duration: float
     audio: AudioPlace | str  # or a loose file's URL
+    to_end: bool  # The file says where the clip ends, and `duration` serves only the plan.
+    channels: list[int] | None  # None for all
 
 
 class LeftOut(NamedTuple):
@@ -65,15 +70,24 @@ class LeftOut(NamedTuple):
     counter: str
     fault: str | None = None
     amount: int = 1
+    watched: tuple[str, ...] = ()  # The clips are looked for again once any of these files changes.
 
 
 class ClipTable:
     """The file holds a JSON record for each clip, the two columns, a JSON summary and its size."""
 
-    def __init__(self, name: str, find: Callable[[], Iterator[Clip | LeftOut]]) -> None:
-        """`name` must change whenever what `find` gives may."""
-        self._name, self._find = f"clips/{name}.v{_VERSION}", find
-        self._open()
+    def __init__(
+        self, storage: Storage, name: str, find: Callable[[], Iterator[Clip | LeftOut]]
+    ) -> None:
+        """`name` must change whenever what `find` gives may, but for the files that it watches."""
+        self._storage, self._find = storage, find
+        while True:
+            self._name = f"clips/{name}.v{_VERSION}"
+            summary = self._open()
+            versions = _versions(storage, summary["watched"])
+            if versions == summary["versions"]:
+                return
+            name = digest([name, versions])  # Other processes may still read the older table.
 
     def __len__(self) -> int:
         return len(self.durations)
@@ -96,10 +110,10 @@ class ClipTable:
 
     def _write(self, path: Path) -> None:
         with Storage().create(str(path)) as file:
-            for data in _encode(self._find()):
+            for data in _encode(self._storage, self._find()):
                 file.write(data)
 
-    def _open(self, expected: str | None = None) -> None:
+    def _open(self, expected: str | None = None) -> dict[str, Any]:
         path = derived.path(self._name)
         with derived.lock(self._name):
             if not (found := _load(path)):
@@ -116,23 +130,34 @@ class ClipTable:
         summary, self._edges, self.durations = found
         self._path = path
         self.digest: str = summary["digest"]  # of the clips' audio, spans and texts
+        self.keys_digest: str = summary["keys"]
         self.counts: dict[str, int] = summary["counts"]
         self.fault: str | None = summary["fault"]  # the first
+        return summary
 
 
-def _encode(found: Iterator[Clip | LeftOut]) -> Iterator[bytes]:
+def _versions(storage: Storage, watched: list[str]) -> str:
+    threads = 1 if all(map(urls.is_local, watched)) else _STAT_THREADS
+    files = prefetch_map(storage.stat, watched, threads=threads)
+    return digest([file and [file.size, file.version] for file in files])
+
+
+def _encode(storage: Storage, found: Iterator[Clip | LeftOut]) -> Iterator[bytes]:
     edges, durations = array("q", [0]), array("d")
     counts: Counter[str] = Counter()
     content, fault, records = xxhash.xxh3_64(), None, []
+    keys, watched = xxhash.xxh3_64(), set[str]()
     for clip in found:
         if isinstance(clip, LeftOut):
             counts[clip.counter] += clip.amount
             fault = fault or clip.fault
+            watched.update(clip.watched)
             continue
         counts["clips_without_text"] += clip.text is None
         sound = urls.name(clip.audio) if isinstance(clip.audio, str) else clip.audio.checksum
         identity = f"{sound} {clip.offset!r} {clip.duration!r} {clip.text or ''}\0"
         content.update(identity.encode(errors="surrogatepass"))
+        keys.update(f"{clip.key}\0".encode(errors="surrogatepass"))
         records.append(json_line(clip))
         edges.append(edges[-1] + len(records[-1]))
         durations.append(clip.duration)
@@ -145,6 +170,9 @@ def _encode(found: Iterator[Clip | LeftOut]) -> Iterator[bytes]:
             "clips": len(durations),
             "columns": xxhash.xxh3_64_hexdigest(columns),
             "digest": content.hexdigest(),
+            "keys": keys.hexdigest(),
+            "watched": sorted(watched),
+            "versions": _versions(storage, sorted(watched)),
             "counts": counts,
             "fault": fault,
         }

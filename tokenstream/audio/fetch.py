@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import IO
@@ -11,12 +11,11 @@ from typing import IO
 import xxhash
 
 from tokenstream.audio.clips import AudioPlace, Clip
-from tokenstream.audio.sources import ClipSource
 from tokenstream.catalog.catalog import Run
 from tokenstream.catalog.containers import Containers
 from tokenstream.catalog.listing import Shard
 from tokenstream.errors import DamagedError
-from tokenstream.storage import urls
+from tokenstream.storage import Storage, urls
 
 # A larger file is most likely a long recording, of which a clip is a small part.
 _LARGE_FILE_BYTES = 4 << 20
@@ -25,10 +24,10 @@ _LARGE_FILE_BYTES = 4 << 20
 class ClipReader:
     """Safe to share between the threads of one process."""
 
-    def __init__(self, source: ClipSource) -> None:
-        self._storage = source.storage
-        self._containers = Containers(source.storage)
-        self._shards = {n: s for n, s in enumerate(source.shards) if isinstance(s, Shard)}
+    def __init__(self, storage: Storage, shards: Sequence[Shard | str]) -> None:
+        self._storage = storage
+        self._containers = Containers(storage)
+        self._shards = {n: s for n, s in enumerate(shards) if isinstance(s, Shard)}
         self._verified: set[AudioPlace] = set()
 
     def url(self, clip: Clip) -> str:
@@ -36,7 +35,7 @@ class ClipReader:
 
     def fetch(self, clip: Clip) -> bytes | None:
         """Fetch a remote file ahead of its use. A large one waits in the disk cache instead."""
-        data = self._read(clip.audio)
+        data = self.read(clip.audio)
         return data if len(data) <= _LARGE_FILE_BYTES or isinstance(clip.audio, str) else None
 
     @contextmanager
@@ -45,7 +44,7 @@ class ClipReader:
         sound, url = clip.audio, self.url(clip)
         needs_check = isinstance(sound, AudioPlace) and sound not in self._verified
         if needs_check or not urls.is_local(url):
-            yield io.BytesIO(self._read(sound))
+            yield io.BytesIO(self.read(sound))
             return
         offset, size = 0, None
         if isinstance(sound, AudioPlace):
@@ -53,7 +52,7 @@ class ClipReader:
         with self._storage.open(url, offset=offset, size=size) as file:
             yield file
 
-    def _read(self, sound: AudioPlace | str) -> bytes:
+    def read(self, sound: AudioPlace | str) -> bytes:
         if isinstance(sound, str):
             return self._storage.read(sound)
         shard = self._shards[sound.shard]

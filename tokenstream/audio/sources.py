@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -12,8 +13,9 @@ import xxhash
 from tokenstream.audio import find
 from tokenstream.audio.clips import Clip, ClipTable, LeftOut
 from tokenstream.audio.find import Selection
-from tokenstream.audio.nemo.config import Corpus, Group
 from tokenstream.audio.nemo.files import MISSING, CorpusFiles, describe, find_files, recognise
+from tokenstream.audio.nemo.groups import Corpus, Group
+from tokenstream.audio.webdataset import in_webdataset
 from tokenstream.catalog.catalog import open_catalog
 from tokenstream.catalog.filters import Filter
 from tokenstream.catalog.listing import Shard
@@ -52,7 +54,7 @@ class ClipSource:
             s if isinstance(s, str) else [urls.redact(s.url), s.entry["index"]] for s in shards
         ]
         options = [selection.text_field, repr(selection.tags), selection.filter.identity()]
-        self.table = ClipTable(digest([manifests, indexes, options]), find)
+        self.table = ClipTable(storage, digest([manifests, indexes, options]), find)
 
     def identity(self) -> dict[str, Any]:
         return {"clips": len(self.table), "data": self.table.digest}
@@ -63,12 +65,15 @@ class NemoSource(ClipSource):
         self, storage: Storage, files: CorpusFiles, selection: Selection, *, skip: bool
     ) -> None:
         shards = _index_tars(storage, files.tars, skip)
+        versions: list[object] = [_version(storage, manifest) for manifest in files.manifests]
+        if not files.tars:
+            versions.append(os.getcwd())  # Relative paths may start there.
         super().__init__(
             storage,
             urls.redact(files.manifests[0].url),
             shards,
             selection,
-            [_version(storage, manifest) for manifest in files.manifests],
+            versions,
             partial(find.in_tars, storage, files, shards, selection)
             if files.tars
             else partial(find.in_loose_files, storage, files, selection),
@@ -82,7 +87,7 @@ class WebDatasetSource(ClipSource):
         self.snapshot = snapshot
         snapshot.remember()
         shards = snapshot.catalog.shards
-        search = partial(find.in_webdataset, snapshot.storage, shards, selection)
+        search = partial(in_webdataset, snapshot.storage, shards, selection)
         super().__init__(snapshot.storage, snapshot.name, [*shards], selection, None, search)
 
     def identity(self) -> dict[str, Any]:
@@ -120,17 +125,19 @@ def open_clips(
             check_clips(opened[-1], skip=skip)
         return opened
 
+    chosen_field = None if text_field == "text" else text_field
     if source is None:
         storage = Storage(storage_options, counters=counters)
-        tree = describe(storage, **nemo_arguments)
+        tree = describe(storage, **nemo_arguments, text_field=chosen_field)
         return open_group(tree, storage, Filter(), None), tree
     mix = mix_spec(source, storage_options)
     if mix.epoch_rows or mix.epoch_tokens:
         raise ValueError("For audio, give the length of an epoch to AudioDataset, as epoch_clips=.")
     sources, groups = [], []
     for spec, weight in zip(mix.sources, mix.weights, strict=True):
+        spec.warn_of_unused("AudioDataset")
         storage = Storage(spec.storage_options, counters=counters)
-        group = recognise(storage, spec.urls) or Group(Corpus((), spec.urls))
+        group = recognise(storage, spec.urls, chosen_field) or Group(Corpus((), spec.urls))
         name = spec.name if len(list(group.corpora())) == 1 else None
         sources += open_group(group, storage, spec.filter, name)
         groups.append(Group((group,), weight))

@@ -4,7 +4,8 @@ An epoch has one *slot* for each clip that it delivers. Slots are sorted by dura
 *pools* of a few whole batches. Pools and batch sizes are the same in every epoch, so the number of
 batches is too. Each epoch shuffles the slots within their pool, and then the batches.
 
-The order is a stored format: saved positions depend on it.
+The order is a stored format: saved positions depend on it. Orders 1 and 2 differ only in how they
+draw a part of a source.
 """
 
 from __future__ import annotations
@@ -25,6 +26,8 @@ Integers = NDArray[np.int64]
 _POOL_SPAN_DIVISOR = 50
 # Where clips are sparse a pool grows beyond that, or its one batch would never change.
 _FEWEST_BATCHES_IN_POOL = 2
+# Lengths that agree in this many leading bits may stand in for each other in a draw.
+_ALIKE_BITS = 8
 
 
 @dataclass(frozen=True)
@@ -48,12 +51,18 @@ class BucketPlan:
 
     `lengths` holds each source's clip lengths, in the unit of `budget`, none of them above it.
     `draws` says how many clips of each source an epoch has: by default, all of them once.
+    `self.order` is the oldest order that gives the same batches as `order`.
     """
 
     def __init__(
-        self, lengths: Sequence[Integers], budget: int, draws: Sequence[int] | None = None
+        self,
+        lengths: Sequence[Integers],
+        budget: int,
+        draws: Sequence[int] | None = None,
+        order: int = 2,
     ) -> None:
-        self._strata: list[_Strata] = []
+        self.order = 1
+        self._strata: list[_Strata | _Comb] = []
         whole, whole_repeats, drawn_repeats, first = [], [], [], 0
         for source, its_lengths in enumerate(lengths):
             count = len(its_lengths)
@@ -62,7 +71,12 @@ class BucketPlan:
             whole_repeats.append(np.repeat(np.arange(passes, dtype=np.uint32), count))
             drawn_repeats.append(np.full(rest, passes, np.uint32))
             if rest:
-                self._strata.append(_Strata(first + np.argsort(its_lengths, kind="stable"), rest))
+                by_length = np.argsort(its_lengths, kind="stable")
+                if order > 1 and count % rest:
+                    self.order = 2
+                    self._strata.append(_Comb(first + by_length, its_lengths[by_length], rest))
+                else:
+                    self._strata.append(_Strata(first + by_length, rest))
             first += count
         self._fixed = np.concatenate(whole).astype(np.int64, copy=False)
         self._repeats = np.concatenate([*whole_repeats, *drawn_repeats])
@@ -95,7 +109,8 @@ class _Strata:
     """Fills `count` slots from a larger number of clips, with others in each epoch.
 
     Each slot owns a stretch of clips of like length and goes round it, so every clip has its turn
-    and the slot's longest length is known beforehand.
+    and the slot's longest length is known beforehand. The turns are even only if the stretches are
+    of one size.
     """
 
     def __init__(self, clips_by_length: Integers, count: int) -> None:
@@ -114,6 +129,45 @@ class _Strata:
             )
         places: Integers = self._edges[:-1] + turns % sizes
         return self._clips[places]
+
+
+class _Comb:
+    """Fills `count` slots from a larger number of clips, all of which come equally often.
+
+    A comb with `count` evenly spaced teeth lies on the clips, sorted by length, and moves on by one
+    clip in each epoch. With 7 teeth for 10 clips, they are 10/7 apart:
+
+        epoch 0   0 1 2 . 4 5 . 7 8 .
+        epoch 1   . 1 2 3 . 5 6 . 8 9
+        epoch 2   0 . 2 3 4 . 6 7 . 9
+
+    So in any run of epochs, the counts of two clips differ by at most 1. A slot takes the tooth in
+    its own stretch of the clips, which bounds its length.
+    """
+
+    def __init__(self, clips_by_length: Integers, lengths: Integers, count: int) -> None:
+        self._clips, self._count = clips_by_length, count
+        fraction, exponent = np.frexp(lengths)
+        leading_bits = (fraction * 2**_ALIKE_BITS).astype(np.int16)
+        self._classes = (exponent.astype(np.int16) << _ALIKE_BITS) + leading_bits  # ascending
+
+    def longest(self) -> Integers:
+        last_classes = self._classes[self._teeth(len(self._clips) - 1)]
+        return self._clips[np.searchsorted(self._classes, last_classes, side="right") - 1]
+
+    def draw(self, epoch: int, seed: int | None, number: int) -> Integers:
+        clips, shift = self._clips, epoch * self._count
+        if seed is not None:  # Clips of like length change places, or seeds would differ little.
+            clips = clips[
+                np.lexsort((random_keys(len(clips), seed, "alike", number), self._classes))
+            ]
+            shift += int(random_keys(1, seed, "comb", number)[0])
+        return clips[self._teeth(shift % len(clips))]
+
+    def _teeth(self, shift: int) -> Integers:
+        """`shift` counts in steps of 1 / `count` of a clip."""
+        starts: Integers = np.arange(self._count, dtype=np.int64) * len(self._clips)
+        return (starts + shift) // self._count
 
 
 def _cut(lengths: Integers, budget: int) -> tuple[Integers, Integers]:

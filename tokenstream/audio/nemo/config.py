@@ -1,72 +1,29 @@
-"""NeMo's `input_cfg`: a tree of manifests and tars, with weights and tags."""
+"""Reading NeMo's `input_cfg`: a tree of manifests and tars, with weights and tags."""
 
 from __future__ import annotations
 
 import json
-import math
+import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tokenstream.errors import DataError, require
-from tokenstream.formats.text import read_text
+from tokenstream.audio.nemo.groups import Corpus, Group, corpora_of, number
+from tokenstream.audio.nemo.yaml_file import DEEPEST, Budget, load_yaml, too_deep
+from tokenstream.errors import DataError
+from tokenstream.runtime.progress import printable
 
 _WRAPPERS = ("model", "data", "train_ds")
 _TYPES = ("nemo_tarred", "nemo", "group")
 _INTERPOLATION = re.compile(r"\$\{([^{}]*)\}")
-_LIST_COMMA = re.compile(r"(?:(?<=\.json)|(?<=\.jsonl)|(?<=\.tar)|(?<=\.gz))\s*,\s*(?![^{]*\})")
-
-
-@dataclass(frozen=True)
-class Corpus:
-    """Manifests and their tars, as paths or patterns. With no tars, the lines name loose files.
-
-    With no manifests, the tars are WebDataset shards.
-    """
-
-    manifests: tuple[str, ...]
-    tars: tuple[str, ...] = ()
-    text_field: str | None = None
-
-
-@dataclass(frozen=True)
-class Group:
-    """One item of an `input_cfg`: a corpus, or more items."""
-
-    members: Corpus | tuple[Group, ...]
-    weight: float | None = None
-    tags: dict[str, Any] = field(default_factory=dict)
-
-    def corpora(self) -> list[tuple[Corpus, dict[str, Any]]]:
-        """Each corpus with its tags. As in NeMo, a group's tags override its members'."""
-        if isinstance(self.members, Corpus):
-            return [(self.members, self.tags)]
-        return [
-            (corpus, tags | self.tags) for item in self.members for corpus, tags in item.corpora()
-        ]
-
-    def is_weighted(self) -> bool:
-        """Whether any weights have to be met. A weight with no other beside it says nothing."""
-        items = () if isinstance(self.members, Corpus) else self.members
-        return any(
-            (len(items) > 1 and item.weight is not None) or item.is_weighted() for item in items
-        )
-
-    def shares(self, sizes: Sequence[int]) -> list[float]:
-        """Each corpus's share of the clips, given their sizes. Items with no weight go by size."""
-        if isinstance(self.members, Corpus):
-            return [1.0]
-        shares, start = [], 0
-        for item in self.members:
-            its_sizes = sizes[start : start + len(item.corpora())]
-            start += len(its_sizes)
-            weight = sum(its_sizes) if item.weight is None else item.weight
-            shares += [weight * share for share in item.shares(its_sizes)]
-        whole = math.fsum(shares)
-        return [share / whole if whole else 1 / len(shares) for share in shares]
-
+_PATH_KEYS = ("manifest_filepath", "tarred_audio_filepaths")
+_KNOWN_KEYS = frozenset(
+    {*_PATH_KEYS, "type", "input_cfg", "weight", "tags", "text_field", "channel_selector"}
+    | {"reweight_temperature", "is_tarred", "use_lhotse"}
+)
+_log = logging.getLogger("tokenstream")
 
 # Given a path as written and the file that it is written in: its URL.
 Locate = Callable[[str, str | None], str]
@@ -74,31 +31,22 @@ Locate = Callable[[str, str | None], str]
 Fetch = Callable[[str], tuple[Iterable[bytes], str]]
 
 
-def parse_input_cfg(config: object, *, locate: Locate, fetch: Fetch) -> Group:
-    """The tree of a YAML file's path, a list of items, or a mapping that holds them."""
-    return _Parser(locate, fetch).group(config, "input_cfg", ())
+def parse_input_cfg(
+    config: object, *, locate: Locate, fetch: Fetch, text_field: str | None = None
+) -> Group:
+    """The tree of a YAML file's path, a list of items, or a mapping that holds them.
 
-
-def paired(
-    manifests: tuple[str, ...], tars: tuple[str, ...], text_field: str | None = None
-) -> Corpus | tuple[Group, ...]:
-    """One corpus; or, for lists that name several folders' sets side by side, one for each."""
-    folders = {tar.rpartition("/")[0] for tar in tars}
-    if len(folders) > 1 and len(manifests) == len(tars) == len(folders):
-        pairs = zip(manifests, tars, strict=True)
-        return tuple(Group(Corpus((manifest,), (tar,), text_field)) for manifest, tar in pairs)
-    return Corpus(manifests, tars, text_field)
-
-
-def path_list(paths: object, label: str) -> tuple[str, ...]:
-    """The paths of one, of several joined by commas, or of lists of them."""
-    if isinstance(paths, str | os.PathLike):
-        parts = _LIST_COMMA.split(os.fspath(paths).strip())
-        if all(parts):
-            return tuple(parts)
-    elif isinstance(paths, Sequence) and paths and not isinstance(paths, bytes):
-        return tuple(path for item in paths for path in path_list(item, label))
-    raise ValueError(f"{label} must be a path, a pattern or a list of them, not {paths!r:.80}")
+    `text_field` takes the place of one that is set for the whole configuration.
+    """
+    parser = _Parser(locate, fetch, text_field)
+    tree = parser.group(parser.budget.plain(_needed(config), "input_cfg"), _Place("input_cfg"))
+    if parser.unused:
+        _log.warning(
+            "%s: these keys are not applied: %s. Give their like as arguments, where there is one.",
+            printable(next(iter(parser.unused.values()))),
+            printable(", ".join(parser.unused)),
+        )
+    return tree
 
 
 def config_snippet(tars: str, combined_manifest: str, sharded_manifests: str) -> str:
@@ -115,138 +63,158 @@ def config_snippet(tars: str, combined_manifest: str, sharded_manifests: str) ->
     )
 
 
+@dataclass(frozen=True)
+class _Place:
+    """A place in the tree, with what is handed down to it."""
+
+    label: str  # for errors
+    files: tuple[str, ...] = ()  # the YAML files that led to it
+    depth: int = 0
+    text_field: str | None = None
+    in_weighted_group: bool = False
+    temperatures: tuple[float, ...] = (1.0,)  # for this level and those below; the last repeats
+
+    def at(self, part: str) -> _Place:
+        return replace(self, label=f"{self.label}, {part}")
+
+
 class _Parser:
-    """`label` names a place for errors, and `files` are the YAML files that led to it."""
+    def __init__(self, locate: Locate, fetch: Fetch, text_field: str | None) -> None:
+        self._locate, self._fetch, self._text_field = locate, fetch, text_field
+        self._loaded: dict[str, tuple[Any, str]] = {}
+        self.budget = Budget()
+        self.unused: dict[str, str] = {}  # each key, with the first place that has it
 
-    def __init__(self, locate: Locate, fetch: Fetch) -> None:
-        self._locate, self._fetch = locate, fetch
-
-    def group(self, config: object, label: str, files: tuple[str, ...]) -> Group:
+    def group(self, config: object, place: _Place) -> Group:
+        if place.depth > DEEPEST:
+            raise too_deep(place.label)
         if isinstance(config, str | os.PathLike):
-            url = self._path(os.fspath(config), label, files)
-            if url in files:
-                raise DataError(f"{label} includes a file that includes it. Remove the loop.")
-            chunks, file_label = self._fetch(url)
-            loaded = _load_yaml(chunks, file_label)
-            if loaded is None:
-                raise DataError(
-                    f"{file_label} is empty. It must hold a list of manifests and tars."
-                )
-            if not isinstance(loaded, str):
-                return self.group(loaded, file_label, (*files, url))
-            config, label = loaded, file_label
-        elif isinstance(config, Mapping):
-            if "input_cfg" not in config and "manifest_filepath" not in config:
-                for wrapper in _WRAPPERS:
-                    if isinstance(config.get(wrapper), Mapping):
-                        return self.group(config[wrapper], label, files)
-            return Group((self._item(config, label, files),))
-        elif isinstance(config, Sequence) and config:
-            return Group(self._items(config, label, files))
+            config, place = self._included(os.fspath(config), place)
+        if isinstance(config := _needed(config), dict):
+            if self._text_field and not place.depth and config.get("input_cfg") is not None:
+                config = config | {"text_field": self._text_field}
+            return Group((self._item(config, place),))
+        if isinstance(config, list) and config:
+            return self._items(config, place)
         raise DataError(
-            f"{label} must hold a list of items with 'manifest_filepath' and "
+            f"{place.label} must hold a list of items with 'manifest_filepath' and "
             f"'tarred_audio_filepaths', not {config!r:.80}."
         )
 
-    def _items(
-        self, config: Sequence[object], label: str, files: tuple[str, ...]
-    ) -> tuple[Group, ...]:
+    def _included(self, path: str, place: _Place) -> tuple[Any, _Place]:
+        url = self._path(path, place)
+        if url in place.files:
+            raise DataError(f"{place.label} includes a file that includes it. Remove the loop.")
+        if url not in self._loaded:
+            chunks, label = self._fetch(url)
+            self._loaded[url] = load_yaml(chunks, label), label
+        config, label = self._loaded[url]
+        if config is None:
+            raise DataError(f"{label} is empty. It must hold a list of manifests and tars.")
+        inside = replace(place, label=label, files=(*place.files, url))
+        return self.budget.plain(config, label), inside
+
+    def _items(self, config: list[object], place: _Place) -> Group:
+        below = replace(place, temperatures=place.temperatures[1:] or place.temperatures)
         items = tuple(
-            self._item(item, f"{label}, item {number}", files)
-            for number, item in enumerate(config, start=1)
+            self._item(item, below.at(f"item {count}"))
+            for count, item in enumerate(config, start=1)
         )
         weighted = [item.weight is not None for item in items]
         if any(weighted) and not all(weighted):
             raise DataError(
-                f"{label}, item {weighted.index(False) + 1} has no weight, and item "
+                f"{place.label}, item {weighted.index(False) + 1} has no weight, and item "
                 f"{weighted.index(True) + 1} has one. Give every item of a list a weight, or none."
             )
         if all(item.weight == 0 for item in items):
-            raise DataError(f"{label}: every weight is 0. Give one of them a positive weight.")
-        return items
+            raise DataError(
+                f"{place.label}: every weight is 0. Give one of them a positive weight."
+            )
+        return Group(items, evenly=place.in_weighted_group, temperature=place.temperatures[0])
 
-    def _item(self, item: object, label: str, files: tuple[str, ...]) -> Group:
-        if not isinstance(item, Mapping):
+    def _item(self, item: object, place: _Place) -> Group:
+        label = place.label
+        if not isinstance(item, dict):
             raise DataError(f"{label} must have keys like 'manifest_filepath', not {item!r:.80}.")
         kind = item.get("type")
         if kind is not None and kind not in _TYPES:
-            raise DataError(f"{label} has the type {kind!r}. The types read are {_TYPES}.")
-        tags = item.get("tags") or {}
-        if not isinstance(tags, Mapping):
-            raise DataError(f"{label}: 'tags' must be keys with values, not {tags!r:.80}.")
-        members: Corpus | tuple[Group, ...]
-        if kind == "group" or (kind is None and item.get("input_cfg") is not None):
-            members = (self.group(item.get("input_cfg"), f"{label}, input_cfg", files),)
-        else:
-            tarred = kind == "nemo_tarred" or item.get("tarred_audio_filepaths")
-            members = paired(
-                self._paths(item, "manifest_filepath", label, files),
-                self._paths(item, "tarred_audio_filepaths", label, files) if tarred else (),
-                item.get("text_field"),
-            )
-        return Group(members, _weight(item.get("weight"), label), _plain(tags))
-
-    def _paths(
-        self, item: Mapping[Any, Any], key: str, label: str, files: tuple[str, ...]
-    ) -> tuple[str, ...]:
-        if key not in item:
-            raise DataError(f"{label} has no {key!r}. Its keys are {list(item)}.")
+            raise DataError(f"{label} has the type {kind!r:.80}. The types read are {_TYPES}.")
+        for key, value in item.items():
+            if key not in _KNOWN_KEYS and value is not None:
+                self.unused.setdefault(key, label)
         try:
-            paths = path_list(item[key], repr(key))
+            weight = None if item.get("weight") is None else number(item["weight"], "'weight'")
+            tags, place = _tags(item), _handed_down(item, place)
+            if kind == "group" or (kind is None and item.get("input_cfg") is not None):
+                inner = self.group(item.get("input_cfg"), place.at("input_cfg"))
+                return Group((inner,), weight, tags)
+            return Group(self._corpora(item, place), weight, tags)
         except ValueError as error:
-            raise DataError(f"{label}: {error}.") from None
-        return tuple(self._path(path, label, files) for path in paths)
+            raise DataError(f"{label}: {str(error).rstrip('.')}.") from None
 
-    def _path(self, path: str, label: str, files: tuple[str, ...]) -> str:
-        if match := _INTERPOLATION.search(path):
-            raise DataError(
-                f"{label}: {match[0]} is an OmegaConf interpolation. Write the path out, or pass "
-                "the list that OmegaConf has loaded as input_cfg."
-            )
-        return self._locate(path, files[-1] if files else None)
+    def _corpora(self, item: dict[str, Any], place: _Place) -> Corpus | tuple[Group, ...]:
+        manifests, tars = (item.get(key) for key in _PATH_KEYS)
+        is_tarred = item.get("type") == "nemo_tarred" or bool(tars)
+        for key in _PATH_KEYS if is_tarred else _PATH_KEYS[:1]:
+            if item.get(key) is None:
+                raise DataError(f"{place.label} has no {key!r}. Its keys are {list(item)}.")
+        return corpora_of(
+            manifests,
+            tars if is_tarred else None,
+            labels=(repr(_PATH_KEYS[0]), repr(_PATH_KEYS[1])),
+            locate=lambda path: self._path(path, place),
+            text_field=place.text_field,
+        )
 
-
-def _plain(value: Any) -> Any:
-    """With OmegaConf's containers as dicts and lists."""
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [_plain(item) for item in value]
-    return value
-
-
-def _weight(value: Any, label: str) -> float | None:
-    if value is None:
-        return None
-    try:
-        weight = math.nan if isinstance(value, bool) else float(value)  # YAML 1.1: 1e-3 is text.
-    except (TypeError, ValueError):
-        weight = math.nan
-    if not 0 <= weight < math.inf:
-        raise DataError(f"{label}: 'weight' must be a number of 0 or more, not {value!r:.80}.")
-    return weight
+    def _path(self, path: str, place: _Place) -> str:
+        _refuse_interpolation(path, place)
+        return self._locate(path, place.files[-1] if place.files else None)
 
 
-def _load_yaml(chunks: Iterable[bytes], label: str) -> Any:
-    yaml = require("yaml", "audio")
+def _needed(config: object) -> object:
+    """The data's part of a whole training configuration, whose other values may not resolve."""
+    for _ in _WRAPPERS:
+        if not isinstance(config, Mapping) or "input_cfg" in config or _PATH_KEYS[0] in config:
+            break
+        inner = (config.get(wrapper) for wrapper in _WRAPPERS)
+        config = next((found for found in inner if isinstance(found, Mapping)), config)
+    if not isinstance(config, Mapping) or isinstance(config, dict):
+        return config
+    return {key: config.get(key) if key in _KNOWN_KEYS else "unread" for key in config}
 
-    class Loader(yaml.SafeLoader):  # type: ignore[name-defined,misc]
-        def construct_yaml_bool(self, node: Any) -> Any:
-            """Only true and false: the tag `lang: no` is Norwegian."""
-            return {"true": True, "false": False}.get(node.value.lower(), node.value)
 
-    Loader.add_constructor("tag:yaml.org,2002:bool", Loader.construct_yaml_bool)
-    text = "".join(read_text(chunks, label)).rstrip("\x1a")
-    try:
-        documents = [found for found in yaml.load_all(text, Loader) if found is not None]
-    except yaml.YAMLError as error:
-        try:
-            return json.loads(text)  # YAML is JSON's superset, but for indenting with tabs.
-        except ValueError:
-            mark = getattr(error, "problem_mark", None)
-            place = f", line {mark.line + 1}" if mark else ""
-            cause = getattr(error, "problem", None) or error
-            raise DataError(f"{label}{place}: not valid YAML ({cause}). Mend the file.") from None
-    if len(documents) > 1:
-        raise DataError(f"{label} holds {len(documents)} YAML documents. Make them one list.")
-    return documents[0] if documents else None
+def _handed_down(item: dict[str, Any], place: _Place) -> _Place:
+    """As in NeMo, what an item sets holds for all below it that do not set their own."""
+    text_field = item.get("text_field") or place.text_field
+    if not isinstance(text_field, str | None):
+        raise ValueError(f"'text_field' must be the name of a field, not {text_field!r:.80}")
+    _refuse_interpolation(text_field or "", place)
+    temperatures = place.temperatures
+    if (stated := item.get("reweight_temperature")) not in (None, []):
+        levels = stated if isinstance(stated, list) else [stated]
+        temperatures = tuple(number(level, "'reweight_temperature'") for level in levels)
+    return replace(
+        place,
+        depth=place.depth + 1,
+        text_field=text_field,
+        in_weighted_group=place.in_weighted_group or item.get("weight") is not None,
+        temperatures=temperatures,
+    )
+
+
+def _tags(item: dict[str, Any]) -> dict[str, Any]:
+    """A channel selector travels as a tag, which a repacked set keeps too."""
+    tags = item.get("tags") or {}
+    if not isinstance(tags, dict):
+        raise ValueError(f"'tags' must be keys with values, not {tags!r:.80}")
+    selector = item.get("channel_selector")
+    # A selector may name the field to look in, and that one is looked in anyway.
+    return tags if selector in (None, "channel_selector") else tags | {"channel_selector": selector}
+
+
+def _refuse_interpolation(text: str, place: _Place) -> None:
+    if match := _INTERPOLATION.search(text):
+        raise DataError(
+            f"{place.label}: {match[0]} is an OmegaConf interpolation. Write its value out, or "
+            "pass the list that OmegaConf has loaded as input_cfg."
+        )

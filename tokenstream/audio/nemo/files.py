@@ -8,10 +8,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from tokenstream.audio.nemo import manifest as nemo
-from tokenstream.audio.nemo.config import Corpus, Group, paired, parse_input_cfg, path_list
+from tokenstream.audio.nemo.config import parse_input_cfg
+from tokenstream.audio.nemo.groups import Corpus, Group, corpora_of
 from tokenstream.catalog.listing import list_folder
 from tokenstream.errors import DataError, NotFoundError, StorageError
 from tokenstream.formats.index.manifest import MANIFEST_NAME, MARKER_NAME
@@ -21,6 +22,7 @@ from tokenstream.storage import FileInfo, Storage, expand, urls
 MISSING = -1  # The size of a tar that does not exist.
 
 _STAT_THREADS = 16
+_MOST_FILES = 1_000_000
 _WEB = ("http://", "https://")
 _MANIFEST = re.compile(r"\.jsonl?(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
 _TAR = re.compile(r"\.(tar(\.\w+)?|tgz)$", re.IGNORECASE)
@@ -44,25 +46,32 @@ class CorpusFiles:
         return f"{urls.redact(self.manifests[manifest].url)}, line {line.number}"
 
 
-def describe(storage: Storage, *, manifest: object, tars: object, input_cfg: object) -> Group:
+def describe(
+    storage: Storage,
+    *,
+    manifest: object,
+    tars: object,
+    input_cfg: object,
+    text_field: str | None = None,
+) -> Group:
     """The tree that the arguments `manifest` and `tars`, or `input_cfg`, stand for."""
     if input_cfg is not None:
         if manifest is not None or tars is not None:
             raise ValueError("Give input_cfg, or a manifest with its tars, and not both.")
         return parse_input_cfg(
             input_cfg,
-            locate=lambda path, config: _locate(storage, path, config),
-            fetch=lambda url: ([storage.read(url)], urls.redact(url)),
+            locate=cache(partial(_locate, storage)),
+            fetch=lambda url: (storage.stream(url), urls.redact(url)),
+            text_field=text_field,
         )
     if manifest is None:
         raise ValueError("Give input_cfg, or a manifest (with tars, unless it names loose files).")
-    tar_paths = () if tars is None else path_list(tars, "tars")
-    return Group(paired(path_list(manifest, "manifest"), tar_paths))
+    return Group(corpora_of(manifest, tars, labels=("manifest", "tars")))
 
 
-def recognise(storage: Storage, locations: Sequence[str]) -> Group | None:
+def recognise(storage: Storage, locations: Sequence[str], text_field: str | None) -> Group | None:
     """The NeMo sets in folders, manifests or YAML files. None when `locations` are not those."""
-    found = [_recognise(storage, url) for url in locations]
+    found = [_recognise(storage, url, text_field) for url in locations]
     groups = tuple(group for group in found if group)
     if groups and len(groups) < len(found):
         raise ValueError(
@@ -72,33 +81,29 @@ def recognise(storage: Storage, locations: Sequence[str]) -> Group | None:
     return Group(groups) if groups else None
 
 
-def _recognise(storage: Storage, url: str) -> Group | None:
+def _recognise(storage: Storage, url: str, text_field: str | None) -> Group | None:
     name = urls.name(url)
     if _YAML.search(name):
-        return describe(storage, manifest=None, tars=None, input_cfg=url)
+        return describe(storage, manifest=None, tars=None, input_cfg=url, text_field=text_field)
     if _MANIFEST.search(name) and name != MANIFEST_NAME:
         folder = urls.parent(url)
         folder = urls.parent(folder) if urls.name(folder) == nemo.SHARDED_MANIFESTS else folder
         # Other archives may lie beside a manifest of loose files.
-        tars = _urls_of_kind(expand.matches(storage, _all_in(folder)), _TAR)
+        tars = _urls_of_kind(expand.matches(storage, _escaped(urls.join(folder, "*"))), _TAR)
         own = [tar for tar in tars if _stem(tar) == _stem(url)]
         numbered = [tar for tar in tars if _SHARD.match(_stem(tar))]
         return Group(Corpus((url,), tuple(own or numbered)))
     if _TAR.search(name) or name == MANIFEST_NAME:
         return None
-    folders = [url] if os.path.isdir(url) else urls.expand_braces(nemo.with_braces(url))
+    folders = _spelled_out(url)
     files = [file for folder in folders for file in _below(storage, folder)]
     corpora = _corpora_in(storage, files)
     return Group(tuple(Group(corpus) for corpus in corpora)) if corpora else None
 
 
-def _all_in(folder: str) -> str:
-    return urls.join(glob.escape(folder) if urls.is_local(folder) else folder, "*")
-
-
 def _below(storage: Storage, folder: str) -> list[FileInfo]:
-    if expand.is_glob(folder):
-        return storage.glob(urls.join(folder, "**"))
+    if _is_glob(folder):
+        return storage.glob(_escaped(urls.join(folder, "**")))
     try:
         return expand.below(storage, folder)
     except StorageError:
@@ -162,19 +167,23 @@ def find_files(storage: Storage, corpus: Corpus) -> CorpusFiles:
 
 
 def _expand(storage: Storage, patterns: Sequence[str], kind: re.Pattern[str]) -> list[FileInfo]:
-    wanted = [
-        urls.normalize(url)
-        for pattern in patterns
-        for url in urls.expand_braces(nemo.with_braces(pattern))
-    ]
+    wanted: list[str] = []
+    for pattern in patterns:
+        wanted += _spelled_out(pattern)
+        if len(wanted) > _MOST_FILES:
+            raise DataError(
+                f"The patterns up to {urls.redact(pattern)} name more files than the limit of "
+                f"{_MOST_FILES:,}. Check their ranges."
+            )
+    wanted = [urls.normalize(url) for url in wanted]
     named = prefetch_map(partial(expand.named_file, storage), wanted, threads=_STAT_THREADS)
     found: dict[str, FileInfo] = {}
     unpadded: dict[str, dict[str, FileInfo]] = {}
     for url, info in zip(wanted, named, strict=True):
         if info:
             files = [info]
-        elif urls.has_glob(url):
-            files = expand.in_natural_order(expand.matches(storage, url))
+        elif _is_glob(url):
+            files = expand.in_natural_order(expand.matches(storage, _escaped(url)))
         elif not kind.search(urls.name(url)):
             files = _of_kind(storage.list(url), kind)
         elif url.startswith(_WEB) or (len(wanted) == 1 and url in patterns):
@@ -189,12 +198,35 @@ def _expand(storage: Storage, patterns: Sequence[str], kind: re.Pattern[str]) ->
     return list(found.values())
 
 
+def _spelled_out(pattern: str) -> list[str]:
+    """The paths that a pattern's ranges stand for."""
+    folder, rest = _split_at_folder(pattern)
+    return [folder + path for path in urls.expand_braces(nemo.with_braces(rest))]
+
+
+def _is_glob(url: str) -> bool:
+    return urls.has_glob(_split_at_folder(url)[1])
+
+
+def _escaped(pattern: str) -> str:
+    folder, rest = _split_at_folder(pattern)
+    return glob.escape(folder) + rest
+
+
+def _split_at_folder(pattern: str) -> tuple[str, str]:
+    """The longest start of a local path that exists, and so is no pattern; and the rest."""
+    start = pattern if urls.is_local(pattern) else ""
+    while start and not os.path.lexists(start):
+        start = start.rpartition("/")[0]
+    return start, pattern[len(start) :]
+
+
 def _locate(storage: Storage, path: str, config: str | None) -> str:
     """A relative path starts from the working folder, as in NeMo, or else from its YAML file's."""
     if config is None or urls.protocol(path) or os.path.isabs(os.path.expanduser(path)):
         return path if urls.protocol(path) else urls.normalize(path)
-    first = urls.normalize(urls.expand_braces(nemo.with_braces(path))[0])
-    if urls.is_local(config) and (os.path.exists(first) or storage.glob(first)):
+    first = urls.normalize(_spelled_out(path)[0])
+    if urls.is_local(config) and (os.path.exists(first) or storage.glob(_escaped(first))):
         return urls.normalize(path)
     return beside(config, path)
 
@@ -208,16 +240,28 @@ def beside(file: str, path: str) -> str:
 
 
 def loose_url(manifest: str, path: str) -> str:
-    """The file that a line names. As in NeMo, the manifest's folder has the first say."""
+    """The file that a line names."""
+    candidates = loose_candidates(manifest, path)
+    return first_present(candidates) or candidates[0]
+
+
+def loose_candidates(manifest: str, path: str) -> tuple[str, ...]:
+    """Where a line's file may be. As in NeMo, the manifest's folder has the first say."""
     if urls.protocol(path):
-        return path
-    if os.name != "nt" and not os.path.exists(path):
+        return (path,)
+    if os.name != "nt" and "\\" in path and not os.path.exists(path):
         path = path.replace("\\", "/")
     if os.path.isabs(os.path.expanduser(path)):
-        return urls.normalize(path)
+        return (urls.normalize(path),)
     url = beside(manifest, path)
-    from_working_folder = urls.is_local(url) and not os.path.exists(url) and os.path.exists(path)
-    return urls.normalize(path) if from_working_folder else url
+    return (url, urls.normalize(path)) if urls.is_local(url) else (url,)
+
+
+def first_present(candidates: tuple[str, ...]) -> str | None:
+    """A lone candidate is taken on trust."""
+    if len(candidates) == 1:
+        return candidates[0]
+    return next(filter(os.path.exists, candidates), None)
 
 
 def _of_kind(files: list[FileInfo], kind: re.Pattern[str]) -> list[FileInfo]:

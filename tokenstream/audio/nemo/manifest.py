@@ -20,8 +20,11 @@ SHARDED_MANIFESTS = "sharded_manifests"
 _PATH_FIELDS = ("audio_filepath", "audio_filename", "audio_file")
 # NeMo turns every bracket in a path into a brace. Only those around a range or a list are taken
 # here, so that "data (copy)/" and the glob "[0-9]" keep their meaning.
-_PATTERN = re.compile(r"_OP_(.*?)_CL_|[(\[<](\d+\.\.\d+|\d+(?:,\d+)+)[)\]>]")
+_PATTERN = re.compile(r"_OP_((?:(?!_OP_).)*?)_CL_|[(\[<](\d+\.\.\d+|\d+(?:,\d+)+)[)\]>]")
 _SEGMENT_SUFFIX = re.compile(r"-sub\d+(?=(\.\w+)?$)")
+_SIDES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
+_CHANNEL_FIELDS = ("channel", "channel_id")
+_MOST_CHANNELS = 64
 _LAST_NUMBER = re.compile(r"(\d+)\D*$")
 
 
@@ -83,6 +86,34 @@ def transcript(fields: Mapping[str, Any], text_field: str) -> str | None:
     return text if text is None or isinstance(text, str) else json.dumps(text, ensure_ascii=False)
 
 
+def channels(fields: Mapping[str, Any]) -> list[int] | None:
+    """The channels to average, counted from 0. None for all of them."""
+    selector = fields.get("channel_selector")
+    if isinstance(selector, str) and selector in fields:  # NeMo's way to name a field
+        selector = fields[selector]
+    if selector in (None, ""):
+        # These may also hold something else, such as where a video was published.
+        named = (_channel_numbers(fields[field]) for field in _CHANNEL_FIELDS if field in fields)
+        return next(filter(None, named), None)
+    if (numbers := _channel_numbers(selector)) or selector == "average":
+        return numbers
+    raise ValueError(
+        "'channel_selector' must be a channel's number from 0, a list of them, 'average', or the "
+        f"name of a field that the line has, not {selector!r:.60}."
+    )
+
+
+def _channel_numbers(value: object) -> list[int] | None:
+    numbers = []
+    for item in value if isinstance(value, list) else [value]:
+        text = str(item).strip().lower().removesuffix(".0")
+        number = int(text) if text.isdecimal() and len(text) < 3 else _SIDES.get(text)
+        if number is None or number >= _MOST_CHANNELS:
+            return None
+        numbers.append(number)
+    return numbers or None
+
+
 def _number(fields: Mapping[str, Any], field: str) -> float | None:
     value = fields.get(field)
     if value is None or value == "":
@@ -92,7 +123,9 @@ def _number(fields: Mapping[str, Any], field: str) -> float | None:
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not 0 <= number < 1e9:
-        raise ValueError(f"{field!r} must be a number of 0 or more, not {value!r:.60}.")
+        raise ValueError(
+            f"{field!r} must be a number from 0 to the limit of 1e9, not {value!r:.60}."
+        )
     return number
 
 

@@ -61,7 +61,7 @@ class AudioAssembler:
     ) -> None:
         self._sources, self._recipe = sources, recipe
         self._policy, self._counters = policy, counters
-        self._readers = [ClipReader(source) for source in sources]
+        self._readers = [ClipReader(source.storage, source.shards) for source in sources]
 
     def batches(self, planned: Iterable[list[Pick]]) -> Generator[AudioBatch, None, None]:
         threads = self._recipe.threads or _default_threads()
@@ -121,12 +121,13 @@ class AudioAssembler:
     def _load(self, wanted: _Wanted, room: Samples | None) -> Samples | None:
         pick, clip, fetched = wanted
         reader, rate = self._readers[pick.source], self._recipe.sample_rate
+        duration = None if clip.to_end else clip.duration
         try:
             if fetched and (data := fetched.result()) is not None:
-                samples = decode(data, rate, clip.offset, clip.duration, room)
+                samples = decode(data, rate, clip.offset, duration, room, clip.channels)
             else:
                 with reader.open(clip) as file:
-                    samples = decode(file, rate, clip.offset, clip.duration, room)
+                    samples = decode(file, rate, clip.offset, duration, room, clip.channels)
         except (DataError, NotFoundError) as error:
             self._policy.handle(self._explained(error, clip, reader), (pick.source, pick.clip))
             return None

@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any, Literal
 
 from tokenstream.arguments import optional_count, whole_number
+from tokenstream.audio.decode import HIGHEST_RATE
 from tokenstream.audio.sources import open_clips
 from tokenstream.catalog.skipping import DEFAULT_MAX_SKIPPED, SkipPolicy
 from tokenstream.catalog.source import Location, Mix, Source
@@ -22,6 +23,7 @@ from tokenstream.readers.reader import Reader
 from tokenstream.runtime.counters import Counters
 from tokenstream.text.tokenizer import load_encoder
 
+_MOST_THREADS = 1024
 _log = logging.getLogger("tokenstream")
 
 
@@ -93,11 +95,11 @@ class AudioDataset(StreamDataset[AudioBatch]):
             shuffle=bool(shuffle),
             seed=whole_number(seed, "seed", -(2**63)),
             recipe=Recipe(
-                sample_rate=whole_number(sample_rate, "sample_rate", 1),
+                sample_rate=_within(sample_rate, "sample_rate", 1, HIGHEST_RATE),
                 encoder=None if tokenizer is None else load_encoder(tokenizer),
                 transform=transform,
-                pad_id=whole_number(pad_id, "pad_id", -(2**63)),
-                threads=optional_count(threads, "threads"),
+                pad_id=_within(pad_id, "pad_id", -(2**63), 2**63 - 1),
+                threads=None if threads is None else _within(threads, "threads", 1, _MOST_THREADS),
             ),
             policy=SkipPolicy(on_error, max_skipped, counters, "clips"),
             counters=counters,
@@ -125,9 +127,17 @@ class AudioDataset(StreamDataset[AudioBatch]):
         return self._reader.stream.summary()
 
 
+def _within(value: object, name: str, least: int, most: int) -> int:
+    if (number := whole_number(value, name, least)) > most:
+        raise ValueError(f"{name} is {number:,}, over the limit of {most:,}")
+    return number
+
+
 def _seconds(value: object, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number of seconds, not {value!r}")
-    if not 0 < float(value) < 1e12:
-        raise ValueError(f"{name} must be a finite number above 0, not {value}")
+    if value <= 0 or not value < 1e12:
+        raise ValueError(
+            f"{name} must be a finite number above 0 and under the limit of 1e12, not {value}"
+        )
     return float(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
@@ -11,20 +12,23 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tokenstream.audio.nemo.config import Group
+from tokenstream.audio.nemo.groups import Group
 from tokenstream.audio.sources import ClipSource, WebDatasetSource, check_clips
 from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.catalog.snapshots import Snapshot
 from tokenstream.errors import DataError
+from tokenstream.formats.index.manifest import digest
 from tokenstream.plan.buckets import BucketPlan, draws_for
 from tokenstream.plan.lanes import Steps
-from tokenstream.plan.position import Identity, State, refusal
+from tokenstream.plan.position import Identity, State, check_identity, refusal
 from tokenstream.readers.audio.assembly import AudioAssembler, Pick, Recipe
 from tokenstream.readers.audio.batch import AudioBatch
 from tokenstream.readers.stream import Stream
 from tokenstream.runtime.counters import Counters
 
 _MICROSECONDS = 1_000_000  # The plan counts in integers, which every machine rounds alike.
+_MOST_EPOCH_CLIPS = 100_000_000  # Planning takes about 80 bytes for each.
+_log = logging.getLogger("tokenstream")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,19 +50,21 @@ class AudioStream(Stream[AudioBatch]):
     lanes = 1  # Clips are fetched one by one, so no order is cheaper than another.
 
     def __init__(
-        self, options: AudioOptions, sources: Sequence[ClipSource], weights: Group
+        self, options: AudioOptions, sources: Sequence[ClipSource], weights: Group, order: int = 2
     ) -> None:
         self._options = options
         self._sources = sources
         self._weights = weights
         self._kept = [self._within_limits(source) for source in sources]
-        self._draws = self._clips_in_an_epoch()
+        plain_draws = self._clips_in_an_epoch(weights.with_plain_weights())
+        self._draws = self._clips_in_an_epoch(weights) if order > 1 else plain_draws
         lengths = [
             np.maximum(1, np.round(source.table.durations[clips] * _MICROSECONDS)).astype(np.int64)
             for source, clips in zip(sources, self._kept, strict=True)
         ]
         budget = max(1, round(options.batch_seconds * _MICROSECONDS))
-        self._plan = BucketPlan(lengths, budget, self._draws)
+        self._plan = BucketPlan(lengths, budget, self._draws, order)
+        self.order = self._plan.order if self._draws == plain_draws else 2
         self.rows = len(self._plan)
         self.snapshots = [source.snapshot for source in sources]
 
@@ -92,7 +98,24 @@ class AudioStream(Stream[AudioBatch]):
     def ordered_as(self, state: State) -> AudioStream:
         if state.lanes != self.lanes:
             raise refusal(f"lanes: {state.lanes} in the state, {self.lanes} here")
-        return self
+        if state.notes.get("keys") not in (None, self.notes().get("keys")):
+            check_identity(state.identity, self.identity())  # It may name the cause better.
+            raise refusal("the files of a split have other names")
+        if state.order == self.order:
+            return self
+        stream = AudioStream(self._options, self._sources, self._weights, state.order)
+        check_identity(state.identity, stream.identity())
+        if stream.order < self.order:
+            _log.warning(
+                "The loader state is from release 0.1, and its run goes on in that order, in which "
+                "some clips come more often than others. A run without the state draws them evenly."
+            )
+        return stream
+
+    def notes(self) -> dict[str, Any]:
+        """A split may go by the clips' keys, which the identity leaves out."""
+        keys = [s.table.keys_digest for s in self._sources if s.selection.filter.shares]
+        return {"keys": digest(keys)} if keys else {}
 
     def summary(self) -> list[dict[str, Any]]:
         return [
@@ -116,12 +139,14 @@ class AudioStream(Stream[AudioBatch]):
         padded = stats["audio_seconds"] + stats["padding_seconds"]
         return {**stats, "padding": stats["padding_seconds"] / (padded or 1), **left_out}
 
-    def _clips_in_an_epoch(self) -> list[int]:
+    def _clips_in_an_epoch(self, weights: Group) -> list[int]:
         sizes = [len(clips) for clips in self._kept]
-        weighted, shares = self._weights.is_weighted(), self._weights.shares(sizes)
+        weighted, shares = weights.is_weighted(), weights.shares(sizes)
         for source, size, share in zip(self._sources, sizes, shares, strict=True):
             if not size and ((weighted and share) or not any(sizes)):
                 raise DataError(self._why_empty(source))
+        if (self._options.epoch_clips or 0) > (most := max(_MOST_EPOCH_CLIPS, 2 * sum(sizes))):
+            raise ValueError(f"epoch_clips is over the limit of {most:,}. Run more epochs instead.")
         if weighted or self._options.epoch_clips:
             return draws_for(shares, self._options.epoch_clips or sum(sizes))
         return sizes
