@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tokenstream.arguments import format_size
-from tokenstream.runtime.progress import printable
+from tokenstream.errors import printable
 
 app = typer.Typer(rich_markup_mode=None)
 

@@ -2,7 +2,8 @@
 
 from tokenstream.storage import urls
 from tokenstream.storage.backend import FileInfo, PendingFile
-from tokenstream.storage.cache.ranges import Cache, cache_dir
+from tokenstream.storage.cache.folder import cache_dir
+from tokenstream.storage.cache.ranges import Cache
 from tokenstream.storage.storage import Storage
 
 __all__ = ["Cache", "FileInfo", "PendingFile", "Storage", "cache_dir", "urls"]

@@ -7,13 +7,14 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from tokenstream.errors import StorageError
-from tokenstream.storage.cache.ranges import cache_dir
+from tokenstream.storage.cache.folder import INDEXES, cache_dir
 from tokenstream.storage.locks import file_lock
 from tokenstream.storage.storage import Storage
 
 
 def path(name: str) -> Path:
-    return cache_dir() / "index" / name
+    """`name` must be one that folder.py knows as ours, or the file is never cleared."""
+    return cache_dir() / INDEXES / name
 
 
 def load(name: str) -> bytes | None:

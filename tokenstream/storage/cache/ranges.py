@@ -1,8 +1,8 @@
 """A disk cache with a size limit, which the processes of one machine share.
 
-    blocks-v1/KEY   the XXH3-128 digest of the data (16 bytes), then the data
-    locks/          a file for each lock that is held now
-    usage           never less than the bytes in blocks-v1, so that most writes need no scan
+    blocks-v1/KEY      the XXH3-128 digest of the data (16 bytes), then the data
+    blocks-v1/.usage   never less than the bytes of the entries, so that most writes need no scan
+    locks/             a file for each lock that is held now
 
 An entry takes its full size before it is filled and gets its digest last. So the limit covers
 unfinished entries, and one that is unfinished or damaged reads as absent.
@@ -10,9 +10,8 @@ unfinished entries, and one that is unfinished or damaged reads as absent.
 
 import logging
 import os
-import re
 import shutil
-import sys
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -20,27 +19,20 @@ from typing import NamedTuple
 import xxhash
 
 from tokenstream.arguments import parse_size
-from tokenstream.errors import StorageError
+from tokenstream.storage.cache import folder
+from tokenstream.storage.cache.folder import BLOCKS, KEY, LOCKS, USAGE_LOCK, cache_dir
 from tokenstream.storage.locks import file_lock
 
 log = logging.getLogger("tokenstream")
 
 DEFAULT_LIMIT = 20 * 10**9
-_BLOCKS, _INDEXES = "blocks-v1", "index"
 _DIGEST = 16
 _PAGE = 4096
 _KEPT_AFTER_EVICTION = 0.9
 _MOST_KEPT_FREE = 2 * 10**9
 _USAGE_DIGITS = 20
 _USAGE_WAIT_SECONDS = 10
-_KEY = re.compile(r"[0-9a-z-]{1,200}")
-
-
-def cache_dir() -> Path:
-    if chosen := os.environ.get("TOKENSTREAM_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual), "tokenstream")
+_USAGE = f"{BLOCKS}/.usage"
 
 
 class Usage(NamedTuple):
@@ -82,7 +74,7 @@ class Cache:
         if _on_disk(size) > self.limit:
             return
         try:
-            with file_lock(_lock_file("_usage"), _USAGE_WAIT_SECONDS) as held:
+            with file_lock(_lock_file(USAGE_LOCK), _USAGE_WAIT_SECONDS) as held:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 if not (held and self._make_room(_on_disk(size))):
                     return self._warn("the disk is full or cannot be written")
@@ -104,33 +96,30 @@ class Cache:
 
     def lock(self, key: str, *, timeout: float | None = None) -> AbstractContextManager[object]:
         """Saves repeated work. It is not held where the disk has no locks, or after `timeout`."""
-        return file_lock(_lock_file(_checked(key)), timeout)
+        return file_lock(_lock_file(_file_name(key)), timeout)
 
     def usage(self) -> tuple[Usage, Usage]:
         """What the blocks take, and what the indexes take."""
-        return _measure(cache_dir() / _BLOCKS), _measure(cache_dir() / _INDEXES)
+        return _measure(folder.blocks()), _measure(folder.indexes())
 
     def clear(self, *, indexes: bool = True) -> None:
         """Remove only what is ours: the folder may be one that the user also keeps files in."""
-        names = [_BLOCKS, "locks", _INDEXES] if indexes else [_BLOCKS, "locks"]
-        for name in names:
-            folder = cache_dir() / name
-            shutil.rmtree(folder, ignore_errors=True)
-            if folder.exists() and not os.access(folder, os.W_OK):
-                raise StorageError(f"Cannot clear {folder}: there is no permission to write there.")
-        with suppress(OSError):
-            (cache_dir() / "usage").unlink()
+        ours: list[os.PathLike[str]] = [*folder.blocks(), *folder.locks(), cache_dir() / _USAGE]
+        with suppress(OSError), open(cache_dir() / "usage", "rb") as file:  # As 0.1 named it.
+            if _parse_usage(file.read(_USAGE_DIGITS + 1)) is not None:
+                ours.append(Path(file.name))
+        if indexes:
+            ours += folder.indexes()
+        folder.remove(ours)
 
     def _make_room(self, needed: int) -> bool:
-        folder = cache_dir()
-        disk = shutil.disk_usage(folder)
+        disk = shutil.disk_usage(cache_dir())
         spare = disk.free - min(disk.total // 20, _MOST_KEPT_FREE)  # Checkpoints need room too.
-        descriptor = os.open(folder / "usage", os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(f"{cache_dir()}/{_USAGE}", os.O_RDWR | os.O_CREAT, 0o666)
         with open(descriptor, "r+b", buffering=0) as usage:
-            text = usage.read(_USAGE_DIGITS)
-            used = int(text) if len(text) == _USAGE_DIGITS and text.isdigit() else None
+            used = _parse_usage(usage.read(_USAGE_DIGITS))
             if used is None or used + needed > self.limit or needed > spare:
-                entries = sorted(_scan(folder / _BLOCKS))
+                entries = sorted(_scan())
                 used = sum(size for _, size, _ in entries)
                 limit = min(self.limit, used + spare)
                 for _, size, path in entries:
@@ -155,38 +144,40 @@ class Cache:
             )
 
 
-def _checked(key: str) -> str:
-    if not _KEY.fullmatch(key):
-        raise ValueError(f"A cache key has lower-case letters, digits and dashes, unlike {key!r}")
-    return key
+def _file_name(key: str) -> str:
+    """A name that is known as ours. A key such as "run-CHECKSUM" is one already."""
+    return key if KEY.fullmatch(key) else f"key-{xxhash.xxh3_128_hexdigest(key.encode())}"
 
 
 def _entry(key: str) -> str:
-    return os.path.join(cache_dir(), _BLOCKS, _checked(key))
+    return f"{cache_dir()}/{BLOCKS}/{_file_name(key)}"
 
 
 def _lock_file(name: str) -> str:
-    return os.path.join(cache_dir(), "locks", name)
+    return f"{cache_dir()}/{LOCKS}/{name}"
+
+
+def _parse_usage(text: bytes) -> int | None:
+    return int(text) if len(text) == _USAGE_DIGITS and text.isdigit() else None
 
 
 def _on_disk(size: int) -> int:
     return -(-size // _PAGE) * _PAGE
 
 
-def _scan(folder: Path) -> list[tuple[int, int, str]]:
+def _scan() -> list[tuple[int, int, str]]:
     """Each entry's time of last use, size on disk and path."""
     entries = []
-    for entry in os.scandir(folder):
+    for entry in folder.blocks():
         with suppress(FileNotFoundError):
             status = entry.stat()
             entries.append((status.st_mtime_ns, _on_disk(status.st_size), entry.path))
     return entries
 
 
-def _measure(folder: Path) -> Usage:
+def _measure(files: Iterable["os.DirEntry[str]"]) -> Usage:
     sizes = []
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with suppress(OSError):
-                sizes.append(os.lstat(os.path.join(parent, name)).st_size)
+    for file in files:
+        with suppress(OSError):
+            sizes.append(file.stat().st_size)
     return Usage(len(sizes), sum(sizes))
