@@ -160,3 +160,19 @@ def test_an_unknown_protocol_is_a_wrong_argument():
 def test_read_only_storage_refuses_before_anything_is_written(website):
     with pytest.raises(StorageError, match="read-only"):
         Storage().create(f"{website[1]}/a.tar")
+
+
+def test_control_characters_in_a_name_reach_no_message(writable):
+    storage, folder = writable
+    name = "a\x1b[2J\nb"
+    for attempt in (
+        lambda: storage.read(f"{folder}/{name}"),
+        lambda: storage.read_range(f"{folder}/{name}", 2, 1),
+        lambda: storage.read(f"r2://{name}/a"),
+        lambda: storage.read(f"s4://{name}"),
+        lambda: storage.glob(f"r2://{name}*/a"),
+        lambda: urls.relative(name, folder),
+    ):
+        with pytest.raises((ValueError, StorageError)) as caught:
+            attempt()
+        assert str(caught.value).isprintable()

@@ -2,32 +2,16 @@ import base64
 import os
 import pickle
 import socket
-import ssl
-import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler
 from urllib.parse import urlsplit
 
 import pytest
 
+from tests.support.servers import answering
 from tokenstream.errors import NotFoundError, StorageError
 from tokenstream.storage import Storage
-
-
-def answering(reply):
-    """A handler from a function that takes the request and gives (status, headers, body)."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            status, headers, body = reply(self)
-            self.send_response(status)
-            for name, value in {"Content-Length": len(body), **headers}.items():
-                if value is not None:
-                    self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body)
-
-    return Handler
 
 
 def test_a_server_that_ignores_range_gives_the_right_bytes_and_a_warning(website, noise, caplog):
@@ -97,27 +81,40 @@ def test_options_can_be_withheld_from_one_server(serve):
         assert [copy.read(f"{url}/a") for url in (named, stranger)] == [b"t", b"None"]
 
 
-def test_certificates_are_checked(serve, tmp_path, monkeypatch):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext".split()  # noqa: SIM905
-    make += ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    subprocess.run(make, check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, key)
-    (tmp_path / "a").write_bytes(b"data")
-    url = serve(partial(SimpleHTTPRequestHandler, directory=tmp_path), tls)
-    with pytest.raises(StorageError, match="not trusted"):
-        Storage().read(f"{url}/a")
-    (tmp_path / "bucket").symlink_to(tmp_path)
-    keys = {"endpoint_url": url, "key": "k", "secret": "s"}
-    for variable in ("REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE"):
-        with monkeypatch.context() as patch:
-            patch.setenv(variable, str(certificate))
-            for file in ("r2://bucket/a", "s3://bucket/a"):
-                assert Storage(keys).read(file) == b"data"
-                assert Storage(keys).stat(file).size == 4
-    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-    assert Storage().read(f"{url}/a") == b"data"
+def test_a_redirect_to_no_address_is_the_fault_of_the_server(serve):
+    for location in ("http://[", "file:///a", "http://127.0.0.1:port/"):
+        url = serve(answering(lambda request, to=location: (302, {"Location": to}, b"")))
+        with pytest.raises(StorageError, match="redirects to an invalid address"):
+            Storage().read(f"{url}/a")
+
+
+def test_a_host_for_each_file_leaves_few_sockets_open(serve, monkeypatch):
+    url = serve(answering(lambda request: (200, {}, b"data"), keep_alive=True))
+    port, opened, connect = urlsplit(url).port, [], socket.socket.connect
+    loopback = [(socket.AF_INET, socket.SOCK_STREAM, 0, "", ("127.0.0.1", port))]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *arguments: loopback)
+    monkeypatch.setattr(socket.socket, "connect", lambda s, to: (opened.append(s), connect(s, to)))
+    monkeypatch.setenv("no_proxy", "*")
+    storage = Storage()
+    for number in range(60):
+        assert storage.read(f"http://file-{number}.invalid:{port}/a") == b"data"
+    assert len(opened) == 60 and sum(s.fileno() >= 0 for s in opened) <= 20
+
+
+def test_many_threads_keep_their_connections(serve):
+    threads, ports = 64, set()
+    together = threading.Barrier(threads)
+
+    def reply(request):
+        ports.add(request.client_address[1])
+        together.wait(60)
+        return 200, {}, b"data"
+
+    url, storage = serve(answering(reply, keep_alive=True)), Storage()
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(2):
+            assert set(pool.map(storage.read, [f"{url}/a"] * threads)) == {b"data"}
+    assert len(ports) == threads
 
 
 def test_the_proxy_variables_are_honoured(serve, monkeypatch):

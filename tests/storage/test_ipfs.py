@@ -1,6 +1,8 @@
 import pickle
+import socket
 from http.server import BaseHTTPRequestHandler
 
+import psutil
 import pytest
 
 from tests.support.daemons import free_ports
@@ -52,6 +54,28 @@ def test_files_that_others_added_are_read(ipfs, tmp_path, noise, options):
     for start, end in [(0, 1), (173_999, 174_001), (150_000, 250_000), (299_000, len(data))]:
         assert storage.read_range(url, start, end) == data[start:end]
     assert storage.counters.totals()["requests"] <= 6
+
+
+def test_a_gateway_that_redirects_to_a_host_for_each_cid_needs_few_sockets(
+    ipfs, tmp_path, monkeypatch
+):
+    for number in range(40):
+        (tmp_path / str(number)).write_text(f"file {number}")
+    folder = f"ipfs://{ipfs.run('add', '-rQ', '--cid-version=1', tmp_path)}"
+    resolve = socket.getaddrinfo
+
+    def without_subdomains(host, *arguments):
+        if host != "localhost":
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return resolve("127.0.0.1", *arguments)
+
+    monkeypatch.setattr(socket, "getaddrinfo", without_subdomains)
+    monkeypatch.setenv("TOKENSTREAM_RETRY_SECONDS", "0")
+    monkeypatch.setenv("IPFS_GATEWAY", ipfs.url.replace("127.0.0.1", "localhost"))
+    storage, before = Storage(), psutil.Process().num_fds()
+    for number in range(40):
+        assert storage.read(f"{folder}/{number}") == f"file {number}".encode()
+    assert psutil.Process().num_fds() < before + 5
 
 
 def test_a_sharded_folder_is_searched_and_listed(ipfs_proxy, ipfs, tmp_path):

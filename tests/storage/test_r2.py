@@ -4,13 +4,14 @@ import subprocess
 import sys
 import traceback
 from http.server import BaseHTTPRequestHandler
+from urllib.parse import unquote
 
 import fsspec
 import pytest
 
 from tests.support.daemons import KEY, SECRET, S3Server
-from tests.support.servers import need_program
-from tokenstream.errors import NotFoundError, StorageError
+from tests.support.servers import answering, need_program
+from tokenstream.errors import ExistsError, NotFoundError, StorageError
 from tokenstream.storage import Storage
 from tokenstream.storage.filesystems.r2 import R2FileSystem
 from tokenstream.storage.s3 import upload
@@ -73,6 +74,7 @@ def test_missing_keys_are_named_and_no_metadata_service_is_asked(serve, monkeypa
     monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", stand_in)
     monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", stand_in)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "false")
+    monkeypatch.setenv("TOKENSTREAM_RETRY_SECONDS", "0")
     storage = Storage({"endpoint_url": stand_in})
     for operation in (storage.read, storage.stat):
         with pytest.raises(StorageError, match="R2_ACCESS_KEY_ID and R2_SECRET_ACCESS_KEY"):
@@ -118,6 +120,13 @@ def test_reads_and_writes_both_find_a_region_that_was_not_set(tmp_path, monkeypa
             storage.counters.take()
             assert storage.read(url) == b"more"
             assert storage.counters.take()["requests"] == 1
+        for first in ("write", "stat", "list"):
+            monkeypatch.setenv("R2_TEST_ID", first)  # A new backend, which has learned nothing.
+            storage, url = Storage(server.options()), "r2://bucket/a"
+            if first == "write":
+                storage.write(url, b"first")
+            found = storage.list("r2://bucket")[0] if first == "list" else storage.stat(url)
+            assert found.size == 5
 
 
 def test_a_wrong_secret_is_not_taken_for_a_missing_file(bucket, s3_server):
@@ -188,7 +197,7 @@ def test_a_public_bucket_needs_no_keys(bucket, s3_server):
 
 def test_uploads_have_equal_parts_through_faults(bucket, s3_proxy, s3_server, small_parts, noise):
     data, storage = noise(14 * 2**20), Storage()
-    faults = ["429", "lost", "503"] + ["corrupt"] * s3_server.is_minio
+    faults = ["429", "lost", "503", "400 ClientDisconnect"] + ["corrupt"] * s3_server.is_minio
     s3_proxy.fail_next(*faults, when=lambda request: request.method == "PUT")
     with storage.create(f"{bucket}/big") as file:
         for start, end in [(0, 6), (6, 13), (13, 14)]:
@@ -213,12 +222,73 @@ def test_huge_files_get_larger_parts():
 
 def test_a_lost_answer_is_not_mistaken_for_another_writer(bucket, s3_proxy, small_parts, noise):
     storage = Storage()
-    s3_proxy.fail_next("lost")
+    s3_proxy.fail_next("lost", when=lambda request: request.method == "PUT")
     storage.write(f"{bucket}/marker", b"mine", exclusive=True)
     s3_proxy.fail_next("lost", when=lambda r: r.method == "POST" and "uploadId" in r.query)
     storage.write(f"{bucket}/big", noise(PART + 1))
     assert s3_proxy.injected["lost"] == 2
     assert storage.read(f"{bucket}/big") == noise(PART + 1)
+
+
+@pytest.mark.parametrize(
+    "unknown", [{"if-none-match"}, {"content-md5"}, {"if-none-match", "content-md5"}]
+)
+def test_a_bucket_that_lacks_a_header_is_written(
+    bucket, s3_proxy, small_parts, noise, unknown, monkeypatch
+):
+    monkeypatch.setattr(upload, "SETTLE_SECONDS", 0)
+    storage = Storage()
+    s3_proxy.rule = lambda r: (
+        "501 NotImplemented" if unknown & {*map(str.lower, r.headers)} else None
+    )
+    storage.write(f"{bucket}/claim", b"first", exclusive=True)
+    with pytest.raises(ExistsError):
+        storage.write(f"{bucket}/claim", b"second", exclusive=True)
+    storage.write(f"{bucket}/big", noise(PART + 1))
+    assert storage.read(f"{bucket}/claim") == b"first"
+    assert storage.read(f"{bucket}/big") == noise(PART + 1)
+    last_part = {
+        k.lower(): v
+        for k, v in [r for r in s3_proxy.requests if r.method == "PUT"][-1].headers.items()
+    }
+    assert ("content-md5" in last_part) == ("content-md5" not in unknown)
+
+
+def test_without_a_conditional_put_the_later_of_two_claims_wins(
+    bucket, s3_proxy, s3_server, monkeypatch
+):
+    def rival_writes(seconds):
+        s3_server.client.put_object(Bucket=bucket[5:], Key="claim", Body=b"rival")
+
+    monkeypatch.setattr(upload, "sleep", rival_writes)
+    s3_proxy.rule = lambda r: "501" if "If-None-Match" in r.headers else None
+    with pytest.raises(ExistsError):
+        Storage().write(f"{bucket}/claim", b"mine", exclusive=True)
+
+
+def test_a_directory_bucket_is_signed_for_as_s3_express(serve):
+    session = (
+        b"<CreateSessionResult><Credentials><SessionToken>t</SessionToken><AccessKeyId>a"
+        b"</AccessKeyId><SecretAccessKey>s</SecretAccessKey><Expiration>2100-01-01T00:00:00Z"
+        b"</Expiration></Credentials></CreateSessionResult>"
+    )
+    puts = []
+
+    def express(request):
+        if "/s3express/" not in unquote(request.headers.get("Authorization", request.path)):
+            return 403, {}, b""
+        if request.command != "PUT":
+            return 200, {}, session if "?session" in request.path else b"data"
+        if "Content-MD5" in request.headers:
+            return 501, {}, b""
+        puts.append(request.path)
+        return 200, {}, b""
+
+    url = serve(answering(express, keep_alive=True))
+    storage = Storage({"endpoint_url": url, "key": "k", "secret": "s"})
+    storage.write("s3://set--usw2-az1--x-s3/a", b"data")
+    assert puts == ["/set--usw2-az1--x-s3/a"]
+    assert storage.read("s3://set--usw2-az1--x-s3/a") == b"data"
 
 
 def test_no_parts_are_left_behind(bucket, s3_proxy, s3_server, small_parts, noise):

@@ -47,3 +47,32 @@ def test_braces_expand_unless_unbalanced():
 def test_an_empty_url_is_refused():
     with pytest.raises(ValueError, match="empty"):
         urls.normalize("")
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{0..1000000}",
+        "{1500000..-5}",
+        "{0..1000}{0..1000}",
+        "{a,{0..600000},{0..600000}}",
+        "{{0..1500000}}{",
+        "}{{0..1500000}",
+        "{0..1500000\n}",
+        "{a,b}" * 20,
+        "{a..z}" * 5,
+        "{" * 2000 + "}" * 2000,
+        "{0..9" + "9" * 5000 + "}",
+        "{0..999}" + "x" * 2_000_000,
+    ],
+    ids=lambda pattern: ascii(pattern[:30]),
+)
+def test_a_pattern_past_the_limits_is_refused(pattern):
+    with pytest.raises(ValueError, match="over the limit of"):
+        urls.expand_braces(pattern)
+
+
+def test_only_what_a_pattern_stands_for_counts_against_the_limits():
+    assert len(urls.expand_braces("{0..999999999..100000000}{a,{b..c}},{x}")) == 30
+    names = [f"shard-{number:040}" for number in range(20_000)]
+    assert urls.expand_braces("{" + ",".join(names) + "}") == names

@@ -33,8 +33,8 @@ class Request(NamedTuple):
 class FaultProxy:
     """Set `rule` to a function from a `Request` to a fault, or to None for a clean answer.
 
-    A fault is one of FAULTS, any status as text, "lost" (done, but never answered) or
-    "whole" (the range that was asked for is ignored).
+    A fault is one of FAULTS, a status with or without a code ("400 ClientDisconnect"), "lost"
+    (done, but never answered) or "whole" (the range that was asked for is ignored).
     """
 
     def __init__(self, upstream, *, delay=0.0):
@@ -109,8 +109,9 @@ class _Handler(BaseHTTPRequestHandler):
             if fault := self.proxy.rule(request):
                 self.proxy.injected[fault] += 1
         time.sleep(self.proxy.delay)
-        if fault and fault.isdecimal():
-            return self.refuse(int(fault), {"403": "AccessDenied"}.get(fault, "Injected"))
+        status, _, code = (fault or "").partition(" ")
+        if status.isdecimal():
+            return self.refuse(int(status), code or {"403": "AccessDenied"}.get(status, "Injected"))
         if not self.parts_are_equal(request, body):
             return self.refuse(400, "InvalidPart")
         if fault == "corrupt" and self.command == "PUT" and body:

@@ -13,7 +13,7 @@ import random
 import threading
 import uuid
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -107,7 +107,30 @@ def noise():
     return lambda size, seed=0: random.Random(seed).randbytes(size)
 
 
+def answering(reply, *, keep_alive=False):
+    """A handler from a function that takes the request and gives (status, headers, body)."""
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1" if keep_alive else "HTTP/1.0"
+
+        def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, headers, body = reply(self)
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body), **headers}.items():
+                if value is not None:
+                    self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(b"" if self.command == "HEAD" else body)
+
+        do_HEAD = do_PUT = do_POST = do_GET
+
+    return Handler
+
+
 class _QuietServer(ThreadingHTTPServer):
+    request_queue_size = 256
+
     def handle_error(self, request, address):
         pass
 

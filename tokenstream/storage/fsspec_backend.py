@@ -1,19 +1,19 @@
 """Any other file system that fsspec knows."""
 
-import asyncio
-import errno
 import posixpath
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import IO, Any, TypeVar
 
 import fsspec
+from fsspec.caching import BaseCache, ReadAheadCache
 
-from tokenstream.errors import ExistsError, NotFoundError, StorageError, TokenstreamError
+from tokenstream.errors import ExistsError, NotFoundError, TokenstreamError
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Backend, FileInfo, Reply, is_partial, partial_name
-from tokenstream.storage.retry import Fault, Retrier, is_transient
+from tokenstream.storage.filesystems.errors import failure
+from tokenstream.storage.retry import Retrier
 
 T = TypeVar("T")
 
@@ -31,8 +31,14 @@ class FsspecBackend(Backend):
         self._connected: set[Any] = set()
 
     def get(self, url: str, start: int, end: int | None, retrier: Retrier) -> Reply:
-        span = {} if (start, end) == (0, None) else {"start": start, "end": end}
-        data = self._call(url, retrier, lambda fs, path: bytes(fs.cat_file(path, **span)))
+        def read(fs: Any, path: str) -> bytes:
+            try:
+                return bytes(_read(fs, path, start, end))
+            except KeyError:
+                fs.info(path)  # Some archives raise that for a missing member. This tells.
+                raise
+
+        data = self._call(url, retrier, read)
         retrier.counters.add("bytes_fetched", len(data))
         return Reply(iter([data]), None, "")
 
@@ -50,11 +56,10 @@ class FsspecBackend(Backend):
     def files(self, url: str, retrier: Retrier, *, deep: bool) -> list[FileInfo]:
         def find(fs: Any, path: str) -> list[FileInfo]:
             fs.invalidate_cache()
-            found = fs.find(path, maxdepth=None if deep else 1, detail=True)
             folder = path.strip("/")
             return [
                 _file_info(urls.join(url, name.strip("/")[len(folder) :].lstrip("/")), info)
-                for name, info in found.items()
+                for name, info in _find(fs, path, deep)
                 if name.strip("/") != folder and not is_partial(posixpath.basename(name))
             ]
 
@@ -112,32 +117,42 @@ class FsspecBackend(Backend):
             fs, path = self._open(url)
             opened = True
             return work(fs, path)
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, KeyError):
-            raise NotFoundError(f"Cannot {retrier.action}: it does not exist.") from None
         except (TokenstreamError, ImportError):
             raise
         except Exception as error:
-            reason = urls.scrub(f"{type(error).__name__}: {error}", self._options)
-            if _is_worth_retrying(error):
-                raise Fault(reason) from None
-            if not opened and isinstance(error, ValueError | TypeError):
-                raise ValueError(f"Cannot {retrier.action}: {reason}") from None
-            raise StorageError(f"Cannot {retrier.action}: {reason}") from None
+            raise failure(error, url, retrier.action, self._options, opened=opened) from None
 
 
-def _is_worth_retrying(error: Exception) -> bool:
-    answer = getattr(error, "response", error)
-    for name in ("status", "status_code", "code"):
-        status = getattr(answer, name, None)
-        if isinstance(status, int) and status >= 400:
-            return is_transient(status)
-    # By name, since aiohttp and httpx need not be loaded.
-    class_names = {kind.__name__ for kind in type(error).__mro__}
-    return (
-        isinstance(error, ConnectionError | TimeoutError | asyncio.TimeoutError | EOFError)
-        or getattr(error, "errno", None) in (errno.EIO, errno.EBUSY, errno.ENETUNREACH)
-        or bool(class_names & {"ClientConnectionError", "ClientPayloadError", "TransportError"})
-    )
+def _read(fs: Any, path: str, start: int, end: int | None) -> Any:
+    if (start, end) == (0, None):
+        return fs.cat_file(path)
+    if end is None or not _is_generic(fs, "cat_file"):
+        return fs.cat_file(path, start=start, end=end)
+    with fs.open(path, "rb") as file:
+        if isinstance(getattr(file, "cache", None), ReadAheadCache):  # It would add 5 MiB.
+            file.cache = BaseCache(file.blocksize, file.cache.fetcher, file.size)
+            end = min(end, file.size)
+        file.seek(start)
+        return file.read(max(0, end - start))
+
+
+def _find(fs: Any, path: str, deep: bool) -> Iterator[tuple[str, Any]]:
+    """The name and details of each file. fsspec's generic search omits a folder on any OSError."""
+    if not _is_generic(fs, "find"):
+        yield from fs.find(path, maxdepth=None if deep else 1, detail=True).items()
+        return
+    for info in fs.ls(path, detail=True):
+        if info["type"] != "directory":
+            yield info["name"], info
+        elif deep and info["name"].strip("/") != path.strip("/"):
+            with suppress(FileNotFoundError):
+                yield from _find(fs, info["name"].rstrip("/"), deep)
+
+
+def _is_generic(fs: Any, method: str) -> bool:
+    """Whether the file system leaves a method to fsspec's base class."""
+    generic = getattr(fsspec.AbstractFileSystem, method)
+    return getattr(getattr(fs, method), "__func__", None) is generic
 
 
 def _file_info(url: str, info: Mapping[str, Any]) -> FileInfo:

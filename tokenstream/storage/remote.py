@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, Any
 
-from tokenstream.errors import NotFoundError, TokenstreamError
+from tokenstream.errors import NotFoundError, TokenstreamError, printable
 from tokenstream.runtime.counters import Counters
 from tokenstream.storage import registry, urls
 from tokenstream.storage.backend import Backend, FileInfo
@@ -69,7 +69,7 @@ class Remote:
         folder = pattern = urls.normalize(pattern)
         while urls.has_glob(folder):
             if urls.parent(folder) == folder:
-                raise ValueError(f"{urls.redact(pattern)} has a wildcard in its bucket or host.")
+                raise ValueError(f"{urls.redact(pattern)!r} has a wildcard in its bucket or host.")
             folder = urls.parent(folder)
         if folder == pattern:
             return [info] if (info := self.stat(pattern)) else []
@@ -119,7 +119,7 @@ class Remote:
             yield self._backends[key], url, retrier
         except (TokenstreamError, ValueError, TypeError) as error:
             if len(error.args) == 1:
-                error.args = (urls.scrub(str(error.args[0]), self._options),)
+                error.args = (printable(urls.scrub(str(error.args[0]), self._options)),)
             urls.cut_chain(error)
             raise
         finally:

@@ -22,6 +22,7 @@ WRONG_BYTES_TRIES = 5
 _FIRST_WAIT_SECONDS = 0.1
 _LONGEST_WAIT_SECONDS = 15.0
 _FIRST_CONTACT_SECONDS = 10.0
+_FIRST_KEYS_SECONDS = 3.0
 _QUIET_SECONDS = 5.0
 _jitter = random.SystemRandom()  # The global generator belongs to the training run.
 
@@ -69,6 +70,14 @@ class Fault(Exception):
 
 class Unreachable(Fault):
     """No connection could be made."""
+
+
+class NoKeys(Fault):
+    """Keys could not be found or renewed."""
+
+    def __init__(self, reason: str, remedy: str) -> None:
+        super().__init__(reason)
+        self.remedy = remedy
 
 
 class WrongBytes(Fault):
@@ -126,6 +135,9 @@ class Backoff:
         if isinstance(fault, Unreachable) and not self._retrier.known:
             budget = min(budget, _FIRST_CONTACT_SECONDS)
             remedy = "Check the address, and that the server is running."
+        if isinstance(fault, NoKeys):
+            budget = budget if self._retrier.known else min(budget, _FIRST_KEYS_SECONDS)
+            remedy = fault.remedy
         if spent + fault.wait_seconds >= budget:
             asked = f", and asked for a wait of {fault.wait_seconds:.0f} s"
             raise StorageError(

@@ -92,7 +92,7 @@ class Storage:
         `cache_key` names the content: remote bytes are then fetched once for each machine.
         """
         if not 0 <= start <= end:
-            raise ValueError(f"{start} to {end} is not a range of bytes in {urls.redact(url)}")
+            raise ValueError(f"{start} to {end} is not a range of bytes in {urls.redact(url)!r}")
         if urls.is_local(url):
             return parse(self._read_local(url, start, end, object_size, local.take_bytes))
 

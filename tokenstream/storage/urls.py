@@ -6,6 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
+from tokenstream.errors import printable
+from tokenstream.storage import braces
+
 _PROTOCOL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]+)(?:://|::(?=.*://))")
 _LOGIN = re.compile(r"(?<=://)[^/?#]*@")
 _WEB = ("http://", "https://")
@@ -74,7 +77,7 @@ def relative(url: str, base: str) -> str:
     path, folder = _split(url)[0], _split(base)[0]
     folder = folder if folder.endswith("/") else folder + "/"
     if not path.startswith(folder):
-        raise ValueError(f"{redact(url)} is not inside {redact(base)}")
+        raise ValueError(printable(f"{redact(url)} is not inside {redact(base)}"))
     return unquote(path[len(folder) :]) if url.startswith(_WEB) else path[len(folder) :]
 
 
@@ -114,6 +117,11 @@ def expand_braces(url: str) -> list[str]:
     """The URLs that a pattern such as "shard-{000..127}.tar" or "{a,b}/x.tar" stands for."""
     if "{" not in url:
         return [url]
+    if limit := braces.excess(url):
+        raise ValueError(
+            f"The pattern {printable(redact(url)[:200])} is over the limit of {limit}. "
+            "Check its ranges, or name the folder."
+        )
     from braceexpand import braceexpand
 
     try:

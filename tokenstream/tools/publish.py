@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from tokenstream.errors import DamagedError, DataError, NotFoundError, StorageError
+from tokenstream.errors import DamagedError, DataError, NotFoundError, StorageError, printable
 from tokenstream.formats.index.manifest import MANIFEST_NAME, MARKER_NAME
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.storage import urls
@@ -100,7 +100,9 @@ def _files_to_publish(storage: Storage, folder: str) -> dict[str, FileInfo]:
     if files:
         return files
     if storage.stat(folder):
-        raise ValueError(f"{label} is a file. Publish the folder that holds the data set.")
+        raise ValueError(
+            f"{printable(label)} is a file. Publish the folder that holds the data set."
+        )
     raise NotFoundError(
         f"{label} does not exist or holds no files, so there is nothing to publish."
     )

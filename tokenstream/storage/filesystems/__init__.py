@@ -1,1 +1,1 @@
-"""fsspec adapters, for other libraries."""
+"""fsspec: our file systems for other libraries, and the errors of theirs."""

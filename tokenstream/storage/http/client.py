@@ -1,17 +1,13 @@
 """HTTP requests on plain blocking sockets, which cost little CPU and release the GIL."""
 
-import base64
 import http.client
-import importlib.util
-import ipaddress
 import logging
 import re
-import ssl
 import threading
-import urllib.request
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote, urljoin, urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import urllib3
 from urllib3 import exceptions
@@ -20,14 +16,15 @@ from tokenstream._version import __version__
 from tokenstream.errors import StorageError
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Reply
-from tokenstream.storage.locks import setup_lock
+from tokenstream.storage.http.pools import Pools, login_header
 from tokenstream.storage.retry import Fault, Retrier, Unreachable, is_transient, timeout_seconds
 
 _CHUNK = 2**18  # The most that a broken connection makes us fetch twice.
-_CONNECTIONS_KEPT = 64
 _REDIRECTS = 10
 _NETWORK_ERRORS = (exceptions.HTTPError, http.client.HTTPException, OSError)
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
+_LOGIN = re.compile(r"^(\w+://)[^/?#]*@")
+_BELOW_LOCALHOST = re.compile(r"^http://[\w.-]+\.(?=localhost(:\d+)?/)")
 
 _this_thread = threading.local()
 
@@ -82,18 +79,21 @@ class Response:
 
 
 class HTTPClient:
-    """Pooled connections for one process."""
+    """Pooled connections for one process. `Pools` tells which authorities are trusted."""
 
     def __init__(
-        self, headers: Mapping[str, str] | None = None, *, ca_file: str | None = None
+        self,
+        headers: Mapping[str, str] | None = None,
+        *,
+        ca_file: str | None = None,
+        also_trusted: Iterable[str | None] = (),
     ) -> None:
-        self._ca_file = ca_file or None
         self._headers = {str(name): str(value).strip() for name, value in (headers or {}).items()}
         for name, value in self._headers.items():
             if not (value.isascii() and value.isprintable()):
                 raise ValueError(f"The value of the header {name} must be one line of ASCII.")
         self._timeout = timeout_seconds()
-        self._pools: dict[tuple[str, str], urllib3.PoolManager] = {}
+        self._pools = Pools(ca_file or None, also_trusted)
 
     def request(
         self,
@@ -106,7 +106,7 @@ class HTTPClient:
     ) -> Response:
         """One attempt at a GET, or with `body` a POST. A status worth retrying is a `Fault`."""
         first_origin = _origin(url)
-        private = {**_login_header(url), **self._headers}  # Not for a host that we are sent on to.
+        private = {**login_header(url), **self._headers}  # Not for a host that we are sent on to.
         for _ in range(_REDIRECTS):
             sent = {
                 "User-Agent": f"tokenstream/{__version__}",
@@ -120,7 +120,7 @@ class HTTPClient:
             is_refused_post = body is not None and response.status == 500
             if body is None and location and response.status in (301, 302, 303, 307, 308):
                 response.text()
-                url = urljoin(url, location)
+                url = _redirected(url, location, retrier)
             elif is_transient(response.status) and not is_refused_post:
                 response.text()
                 raise Fault(response.describe(), response.headers.get("Retry-After"))
@@ -132,11 +132,17 @@ class HTTPClient:
         self, url: str, retrier: Retrier, headers: dict[str, str], body: Any, timeout: float
     ) -> Response:
         retrier.counters.add("requests")
+        target = _LOGIN.sub(r"\1", url)
+        if _BELOW_LOCALHOST.match(target):
+            # Kubo redirects to CID.ipfs.localhost. Such names mean this machine (RFC 6761), but
+            # many resolvers do not know them, and each would take a connection of its own.
+            headers = {**headers, "Host": host_of(target)}
+            target = _BELOW_LOCALHOST.sub("http://", target)
         _this_thread.requesting = True
         try:
-            raw = self._pool(url).urlopen(
+            raw = self._pools.manager(*_origin(target)).urlopen(
                 "GET" if body is None else "POST",
-                re.sub(r"^(\w+://)[^/?#]*@", r"\1", url),
+                target,
                 headers=headers,
                 body=body,
                 timeout=urllib3.Timeout(connect=self._timeout, read=timeout),
@@ -150,33 +156,18 @@ class HTTPClient:
             raise ValueError(f"{urls.redact(url)} is not a valid web address.") from None
         except _NETWORK_ERRORS as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise StorageError(
-                    f"Cannot {retrier.action}: the certificate of {host_of(url)} is not trusted "
-                    f"({urls.scrub(str(error))}). "
-                    "SSL_CERT_FILE names a private authority's certificate."
-                ) from None
+                raise untrusted(retrier, host_of(url), error) from None
             raise _fault(error, url) from None
         finally:
             _this_thread.requesting = False
         return Response(raw, url, retrier)
 
-    def _pool(self, url: str) -> urllib3.PoolManager:
-        origin = _origin(url)
-        if origin not in self._pools:
-            with setup_lock():  # Loading certificates is slow, so only one thread should.
-                if origin not in self._pools:
-                    self._pools[origin] = self._new_pool(url)
-        return self._pools[origin]
 
-    def _new_pool(self, url: str) -> urllib3.PoolManager:
-        settings: dict[str, Any] = {"maxsize": _CONNECTIONS_KEPT}
-        if urlsplit(url).scheme == "https":
-            settings["ssl_context"] = _tls_context(self._ca_file)
-        proxy = _proxy_for(url)
-        if not proxy:
-            return urllib3.PoolManager(**settings)
-        login = {f"Proxy-{name}": value for name, value in _login_header(proxy).items()}
-        return urllib3.ProxyManager(urls.redact(proxy), proxy_headers=login, **settings)
+def untrusted(retrier: Retrier, host: str, error: BaseException) -> StorageError:
+    return StorageError(
+        f"Cannot {retrier.action}: the certificate of {host} is not trusted "
+        f"({urls.scrub(str(error))}). SSL_CERT_FILE names a private authority's certificate."
+    )
 
 
 def range_header(start: int, end: int | None) -> dict[str, str]:
@@ -225,35 +216,13 @@ def _origin(url: str) -> tuple[str, str]:
     return parts.scheme, parts.netloc.rpartition("@")[2]
 
 
-def _login_header(url: str) -> dict[str, str]:
-    parts = urlsplit(url)
-    if parts.username is None:
-        return {}
-    login = unquote(f"{parts.username}:{parts.password or ''}")
-    return {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}
-
-
-def _proxy_for(url: str) -> str | None:
-    parts = urlsplit(url)
-    host = parts.hostname or ""
-    try:
-        loopback = ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        loopback = host.rpartition(".")[2] == "localhost"
-    proxy = None if loopback else urllib.request.getproxies().get(parts.scheme)
-    if not proxy or urllib.request.proxy_bypass(host_of(url)):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
-
-
-def _tls_context(ca_file: str | None) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise StorageError(f"Cannot load the certificates in {ca_file}: {error}.") from None
-    if not (ca_file or context.get_ca_certs()) and importlib.util.find_spec("certifi"):
-        context.load_verify_locations(importlib.import_module("certifi").where())
-    return context
+def _redirected(url: str, location: str, retrier: Retrier) -> str:
+    with suppress(ValueError):
+        target = urljoin(url, location)
+        parts = urllib3.util.parse_url(target)
+        if parts.scheme in ("http", "https") and parts.host:
+            return target
+    raise StorageError(f"Cannot {retrier.action}: {host_of(url)} redirects to an invalid address.")
 
 
 def _fault(error: BaseException, url: str) -> Fault:

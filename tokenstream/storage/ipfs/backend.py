@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Generator, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenstream.errors import DamagedError, DataError, NotFoundError
 from tokenstream.runtime.threads import prefetch_map
@@ -19,6 +19,17 @@ from tokenstream.storage.retry import Retrier
 _NODE_MEMORY = 64 * 2**20
 _BYTES_PER_LINK = 300
 _BLOCKS_IN_FLIGHT = 8
+# Blocks may link to one block many times, so a few of them can stand for any amount of data.
+_DEEPEST = 64
+_MOST_FILES = 2_000_000
+_LARGEST_WHOLE_READ = 4 * 10**9
+
+
+class _Tree(NamedTuple):
+    """A folder's entries by name, and how many lie at any depth below it."""
+
+    entries: list[tuple[str, "FileInfo | _Tree"]]
+    descendants: int
 
 
 class IPFSBackend(Backend):
@@ -33,21 +44,22 @@ class IPFSBackend(Backend):
         node = self._node(cid, retrier)
         if not _is_file(url, node):
             raise NotFoundError(f"{url} is a folder, not a file.")
+        if end is None and node.size - start > _LARGEST_WHOLE_READ:
+            raise _too_much(retrier, f"{_LARGEST_WHOLE_READ:,} bytes for a file that is read whole")
         chunks = self._read(cid, node, start, min(node.size, end or node.size), retrier)
         return Reply(chunks, node.size, str(cid), chunks.close)
 
     def stat(self, url: str, retrier: Retrier) -> FileInfo | None:
         cid = self._resolve(url, retrier)
-        return self._describe(url, Link(cid, "", None), retrier) if cid else None
+        return self._describe(url, Link(cid, "", 0), retrier) if cid else None
 
     def files(self, url: str, retrier: Retrier, *, deep: bool) -> list[FileInfo]:
-        found = []
-        for child, info in self.children(url, retrier) or ():
-            if info:
-                found.append(info)
-            elif deep:
-                found += self.files(child, retrier, deep=True)
-        return found
+        if not deep:
+            return [info for _, info in self.children(url, retrier) or () if info]
+        cid = self._resolve(url, retrier)
+        if cid is None or _is_file(url, self._node(cid, retrier)):
+            return []
+        return list(_files_in(self._tree(url, cid, retrier, {}, 0), url))
 
     def is_folder(self, url: str, retrier: Retrier) -> bool:
         cid = self._resolve(url, retrier)
@@ -58,14 +70,37 @@ class IPFSBackend(Backend):
         cid = self._resolve(url, retrier)
         if cid is None or _is_file(url, node := self._node(cid, retrier)):
             return None
+        entries = self._described(url, node, retrier)
+        return [(urls.join(url, link.name), info) for link, info in entries]
 
-        def describe(link: Link) -> tuple[str, FileInfo | None]:
+    def _tree(
+        self, url: str, cid: CID, retrier: Retrier, seen: dict[CID, _Tree], depth: int
+    ) -> _Tree:
+        """Equal folders are walked once, so that entries are counted before they are listed."""
+        _check_depth(depth, retrier)
+        if cid not in seen:
+            entries: list[tuple[str, FileInfo | _Tree]] = []
+            size = 0
+            for link, info in self._described(url, self._node(cid, retrier), retrier):
+                child = urls.join(url, link.name)
+                entry = info or self._tree(child, link.cid, retrier, seen, depth + 1)
+                entries.append((link.name, entry))
+                size += 1 + entry.descendants if isinstance(entry, _Tree) else 1
+                if size > _MOST_FILES:
+                    raise _too_much(retrier, f"{_MOST_FILES:,} files and folders")
+            seen[cid] = _Tree(entries, size)
+        return seen[cid]
+
+    def _described(
+        self, url: str, folder: Node, retrier: Retrier
+    ) -> Iterator[tuple[Link, FileInfo | None]]:
+        def describe(link: Link) -> tuple[Link, FileInfo | None]:
             if link.name in ("", ".", "..") or "/" in link.name:
                 raise DamagedError(f"{url} has an entry with the invalid name {link.name!r}.")
-            child = urls.join(url, link.name)
-            return child, self._describe(child, link, retrier)
+            return link, self._describe(urls.join(url, link.name), link, retrier)
 
-        return list(prefetch_map(describe, self._entries(node, retrier), threads=_BLOCKS_IN_FLIGHT))
+        links = self._entries(folder, retrier, set(), 0)
+        return prefetch_map(describe, links, threads=_BLOCKS_IN_FLIGHT)
 
     def _describe(self, url: str, link: Link, retrier: Retrier) -> FileInfo | None:
         if link.cid.codec == RAW and link.stored_size:
@@ -73,7 +108,10 @@ class IPFSBackend(Backend):
         node = self._node(link.cid, retrier)
         return FileInfo(url, node.size, str(link.cid)) if _is_file(url, node) else None
 
-    def _entries(self, folder: Node, retrier: Retrier) -> Iterator[Link]:
+    def _entries(
+        self, folder: Node, retrier: Retrier, seen: set[CID], depth: int
+    ) -> Iterator[Link]:
+        _check_depth(depth, retrier)
         if folder.kind != unixfs.SHARDED_FOLDER:
             yield from folder.links
             return
@@ -82,10 +120,13 @@ class IPFSBackend(Backend):
             if name := link.name[folder.prefix_length :]:
                 yield link._replace(name=name)
             elif len(link.name) == folder.prefix_length:  # A slot that several names share.
+                if link.cid in seen:
+                    raise DamagedError(f"Cannot {retrier.action}: a folder holds {link.cid} twice.")
+                seen.add(link.cid)
                 subtrees.append(link.cid)
         fetch = partial(self._node, retrier=retrier)
         for node in prefetch_map(fetch, subtrees, threads=_BLOCKS_IN_FLIGHT):
-            yield from self._entries(node, retrier)
+            yield from self._entries(node, retrier, seen, depth + 1)
 
     def _resolve(self, url: str, retrier: Retrier) -> CID | None:
         root, *names = url.partition("://")[2].removeprefix("ipfs/").split("/")
@@ -95,6 +136,7 @@ class IPFSBackend(Backend):
         return cid
 
     def _find(self, folder: Node, name: str, retrier: Retrier, level: int = 0) -> CID | None:
+        _check_depth(level, retrier)
         if not folder.is_folder:
             return None
         prefix = folder.slot_prefix(name, level) if folder.prefix_length else ""
@@ -113,15 +155,16 @@ class IPFSBackend(Backend):
         car = self._gateways.car_stream(cid, start, end, retrier) if node.links else None
         finished = False
         try:
-            yield from self._content(node, start, end, car, retrier)
+            yield from self._content(node, start, end, car, retrier, 0)
             finished = True
         finally:
             if car:
                 car.close(finished=finished)
 
     def _content(
-        self, node: Node, start: int, end: int, car: CARStream | None, retrier: Retrier
+        self, node: Node, start: int, end: int, car: CARStream | None, retrier: Retrier, depth: int
     ) -> Iterator[bytes]:
+        _check_depth(depth, retrier)
         if start < len(node.data):
             yield node.data[start:end]
         wanted, offset = [], len(node.data)
@@ -133,7 +176,8 @@ class IPFSBackend(Backend):
         for (cid, offset, size), child in zip(wanted, children, strict=True):
             if not child.is_file or child.size != size:
                 raise DamagedError(f"Cannot {retrier.action}: the block {cid} has the wrong size.")
-            yield from self._content(child, max(0, start - offset), end - offset, car, retrier)
+            first = max(0, start - offset)
+            yield from self._content(child, first, end - offset, car, retrier, depth + 1)
 
     def _load(self, cids: list[CID], car: CARStream | None, retrier: Retrier) -> Iterator[Node]:
         """From the CAR stream while it serves, and the rest one by one."""
@@ -175,6 +219,23 @@ class _RecentNodes:
             while self._size > _NODE_MEMORY:
                 _, oldest = self._nodes.popitem(last=False)
                 self._size -= _memory(oldest)
+
+
+def _files_in(tree: _Tree, url: str) -> Iterator[FileInfo]:
+    for name, entry in tree.entries:
+        if isinstance(entry, _Tree):
+            yield from _files_in(entry, urls.join(url, name))
+        else:
+            yield entry._replace(url=urls.join(url, name))
+
+
+def _check_depth(depth: int, retrier: Retrier) -> None:
+    if depth > _DEEPEST:
+        raise _too_much(retrier, f"{_DEEPEST} levels of blocks or folders")
+
+
+def _too_much(retrier: Retrier, limit: str) -> DataError:
+    return DataError(f"Cannot {retrier.action}: it is over the limit of {limit}. Check the CID.")
 
 
 def _memory(node: Node) -> int:

@@ -14,6 +14,8 @@ IDENTITY, SHA2_256 = 0x00, 0x12
 _BASE58 = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
 _BASE36 = "0123456789abcdefghijklmnopqrstuvwxyz"
 _SHORTEST_DIGEST = 20
+_LONGEST_DIGEST = 2048  # An inlined block is its own digest.
+_LONGEST_TEXT = 2 * _LONGEST_DIGEST + 100
 _HASHES: dict[int, Callable[[bytes], Any]] = {
     SHA2_256: hashlib.sha256,
     0x13: hashlib.sha512,
@@ -38,7 +40,7 @@ class CID(NamedTuple):
             if end == len(data):
                 return cid
         raise ValueError(
-            f"{text!r} is not a CID. An IPFS URL looks like ipfs://bafy.../path or "
+            f"{text[:100]!r} is not a CID. An IPFS URL looks like ipfs://bafy.../path or "
             "ipfs://Qm.../path."
         )
 
@@ -53,8 +55,8 @@ class CID(NamedTuple):
             codec, at = read_varint(data, at)
         hash_code, at = read_varint(data, at)
         length, at = read_varint(data, at)
-        if at + length > len(data):
-            raise ValueError("a CID is cut short")
+        if at + length > len(data) or length > _LONGEST_DIGEST:
+            raise ValueError("a CID is cut short or too long")
         return cls(codec, hash_code, data[at : at + length]), at + length
 
     def __str__(self) -> str:
@@ -86,6 +88,8 @@ def varint(value: int) -> bytes:
 
 
 def _from_text(text: str) -> bytes:
+    if len(text) > _LONGEST_TEXT:
+        raise ValueError("too long")
     if text.startswith("Qm"):
         return _from_digits(text, _BASE58)
     base, digits = text[0].lower(), text[1:]

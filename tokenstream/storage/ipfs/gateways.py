@@ -19,6 +19,7 @@ _LARGEST_BLOCK = 4 * 2**20
 _RAW = "application/vnd.ipld.raw"
 _CAR = "application/vnd.ipld.car"
 _UNASKED_BYTES = 2 * 2**20
+_BYTES_PER_SECTION = 256  # Its CID, and its cost in time and memory.
 _CAR_STRIKES = 3
 _CAR_PAUSE_SECONDS = 120
 
@@ -128,6 +129,7 @@ class CARStream:
         self._gateways, self._address = gateways, address
         self._response, self._retrier = response, retrier
         self._blocks: dict[CID, bytes] = {}  # Kept, since a repeated block may be sent only once.
+        self._allowance = _UNASKED_BYTES  # What may still be read beyond the blocks that were used.
         self._started = False
         self._usable = True
 
@@ -140,6 +142,7 @@ class CARStream:
         try:
             if self._advance_to(cid):
                 if cid.matches(self._blocks[cid]):
+                    self._allowance += len(self._blocks[cid]) + _BYTES_PER_SECTION
                     return self._blocks[cid]
                 raise _wrong_bytes(self._address, cid)
             self._abandon()
@@ -161,16 +164,15 @@ class CARStream:
         self._response.close()
 
     def _advance_to(self, cid: CID) -> bool:
-        passed = 0
         try:
             if not self._started:
                 self._started = True
                 self._section()  # The header, whose roots prove nothing.
-            while cid not in self._blocks and passed <= _UNASKED_BYTES:
+            while cid not in self._blocks and self._allowance >= 0:
                 section = self._section()
                 found, at = CID.read(section, 0)
                 self._blocks[found] = section[at:]
-                passed += len(section)
+                self._allowance -= len(section) - at + _BYTES_PER_SECTION
         except ValueError:
             return False
         return cid in self._blocks

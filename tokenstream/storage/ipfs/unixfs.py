@@ -1,12 +1,15 @@
 """Files and folders as IPFS stores them: https://specs.ipfs.tech/unixfs/."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
 import mmh3
 
 from tokenstream.errors import DamagedError, DataError
 from tokenstream.storage.ipfs.cid import CID, DAG_PB, RAW, read_varint
+
+T = TypeVar("T")
 
 RAW_FILE = 0
 FOLDER = 1
@@ -20,12 +23,17 @@ _KIND, _DATA, _BLOCK_SIZES, _FANOUT = 1, 2, 4, 6
 _VARINT, _LENGTH_DELIMITED = 0, 2  # Wire types.
 
 _MASK = 2**64 - 1
+_MOST_FIELDS = 2**17  # More links than fit in a block.
+_MOST_LINK_FIELDS = 8
+_LONGEST_NAME = 1024
+_LARGEST_FANOUT = 2**16
+_LARGEST_FILE = 2**63 - 1
 
 
 class Link(NamedTuple):
     cid: CID
     name: str
-    stored_size: int | None  # Of all blocks below. For a raw block, its length.
+    stored_size: int  # Of all blocks below, or 0 if unknown. For a raw block, its length.
 
 
 class Node(NamedTuple):
@@ -69,28 +77,60 @@ def decode(cid: CID, block: bytes) -> Node:
     if cid.codec != DAG_PB:
         raise DataError(f"The IPFS block {cid} is not a file or a folder (codec {cid.codec:#x}).")
     try:
-        outer = list(_fields(block))
-        links = tuple(_link(value) for number, value in outer if number == _NODE_LINKS)
-        inner = list(_fields(dict(outer)[_NODE_DATA]))
-        sizes = tuple(
-            size for number, value in inner if number == _BLOCK_SIZES for size in _numbers(value)
-        )
-        fields = dict(inner)
-        node = Node(fields[_KIND], fields.get(_DATA, b""), links, sizes, fields.get(_FANOUT, 0))
-        if node.is_file and len(sizes) != len(links):
-            raise ValueError("sizes and links differ in number")
-        if node.kind == SHARDED_FOLDER and (node.fanout < 2 or node.fanout.bit_count() != 1):
-            raise ValueError("the fanout is no power of two")
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise DamagedError(f"The IPFS block {cid} is not a well-formed file or folder.") from None
+        return _node(block)
+    except ValueError as error:
+        raise DamagedError(
+            f"The IPFS block {cid} is not a well-formed file or folder: {error}."
+        ) from None
+
+
+def _node(block: bytes) -> Node:
+    outer = _at_most(_MOST_FIELDS, _fields(block))
+    links = tuple(_link(value) for number, value in outer if number == _NODE_LINKS)
+    inner = _at_most(_MOST_FIELDS, _fields(_value(dict(outer), _NODE_DATA, b"")))
+    sizes = (size for number, value in inner if number == _BLOCK_SIZES for size in _numbers(value))
+    fields = dict(inner)
+    if _KIND not in fields:
+        raise ValueError("it has no kind")
+    node = Node(
+        kind=_value(fields, _KIND, 0),
+        data=_value(fields, _DATA, b""),
+        links=links,
+        sizes=_at_most(_MOST_FIELDS, sizes),
+        fanout=_value(fields, _FANOUT, 0),
+    )
+    if node.is_file and (len(node.sizes) != len(links) or node.size > _LARGEST_FILE):
+        raise ValueError("its sizes do not suit its links")
+    has_fanout = 2 <= node.fanout <= _LARGEST_FANOUT and node.fanout.bit_count() == 1
+    if node.kind == SHARDED_FOLDER and not has_fanout:
+        raise ValueError(f"its fanout is no power of two up to {_LARGEST_FANOUT:,}")
     return node
 
 
-def _link(message: bytes) -> Link:
-    fields = dict(_fields(message))
-    name = fields.get(_LINK_NAME, b"").decode(errors="surrogateescape")
-    cid, _ = CID.read(fields[_LINK_CID], 0)
-    return Link(cid, name, fields.get(_LINK_SIZE))
+def _link(message: int | bytes) -> Link:
+    if isinstance(message, int):
+        raise ValueError("a link is a number")
+    fields = dict(_at_most(_MOST_LINK_FIELDS, _fields(message)))
+    name = _value(fields, _LINK_NAME, b"")
+    if len(name) > _LONGEST_NAME:
+        raise ValueError(f"a name is over the limit of {_LONGEST_NAME:,} bytes")
+    cid, _ = CID.read(_value(fields, _LINK_CID, b""), 0)
+    return Link(cid, name.decode(errors="surrogateescape"), _value(fields, _LINK_SIZE, 0))
+
+
+def _value(fields: dict[int, Any], number: int, default: T) -> T:
+    """A field that must have the type of its default."""
+    value = fields.get(number, default)
+    if not isinstance(value, type(default)):
+        raise ValueError("a field has the wrong type")
+    return value
+
+
+def _at_most(limit: int, items: Iterator[T]) -> tuple[T, ...]:
+    taken = tuple(islice(items, limit + 1))
+    if len(taken) > limit:
+        raise ValueError(f"a message is over the limit of {limit:,} fields")
+    return taken
 
 
 def _numbers(value: int | bytes) -> Iterator[int]:

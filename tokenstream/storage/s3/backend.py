@@ -7,16 +7,19 @@ s3fs lists, writes and removes. A read takes the cheapest way that its settings 
 3. s3fs's own request, for those that a URL cannot carry (`S3Client.signs_urls`). It costs 2 to 3
    times the CPU of fetching a signed URL on a plain socket.
 
-All three take their address, keys and authorities from settings.py. Only s3fs can find a bucket's
+All three take their address and keys from settings.py. Only s3fs can find a bucket's
 region, so reads take the third way once a server says that a signature names the wrong one.
 """
 
+import os
 import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any
+
+from botocore.httpsession import get_cert_path
 
 from tokenstream.errors import NotFoundError, StorageError
 from tokenstream.storage import urls
@@ -25,7 +28,7 @@ from tokenstream.storage.http.client import HTTPClient, host_of, range_header, r
 from tokenstream.storage.locks import setup_lock
 from tokenstream.storage.retry import DeniedError, Retrier
 from tokenstream.storage.s3.errors import RefusedError, failure
-from tokenstream.storage.s3.settings import ca_bundle, plain_settings
+from tokenstream.storage.s3.settings import plain_settings, profile_ca_bundle
 from tokenstream.storage.s3.upload import Upload
 
 if TYPE_CHECKING:
@@ -45,8 +48,15 @@ class S3Backend(Backend):
         self._plain = plain_settings(options) if protocol == "r2" else None
         if self._plain:
             self._options.update(self._plain.as_options())
-        self._signs_urls = self._plain is not None or self._client.signs_urls
-        self._http = HTTPClient(ca_file=ca_bundle() if self._plain else self._client.ca_file)
+        self._region_is_wrong = False
+        self._http = HTTPClient(
+            ca_file=os.environ.get("AWS_CA_BUNDLE") if self._plain else self._client.ca_file,
+            # SSL_CERT_FILE replaces the system's authorities, so botocore's own are added.
+            also_trusted=[
+                profile_ca_bundle(),
+                os.environ.get("SSL_CERT_FILE") and get_cert_path(True),
+            ],
+        )
 
     @property
     def _client(self) -> "S3Client":
@@ -61,7 +71,7 @@ class S3Backend(Backend):
         bucket, key = _locate(url)
         if not key:
             raise NotFoundError(f"{url} is a bucket, not a file.")
-        if not self._signs_urls:
+        if self._region_is_wrong or not (self._plain or self._client.signs_urls(bucket, retrier)):
             return self._get_through_s3fs(bucket, key, start, end, retrier)
         signed = self._signed_url(bucket, key, retrier)
         response = self._http.request(signed, retrier, range_header(start, end))
@@ -70,7 +80,7 @@ class S3Backend(Backend):
         fields = dict(re.findall(r"<(Code|Message)>([^<]*)", response.text()))
         code, text = fields.get("Code", ""), fields.get("Message", "")
         if code in _WRONG_REGION:
-            self._signs_urls = False
+            self._region_is_wrong = True
             return self._get_through_s3fs(bucket, key, start, end, retrier)
         raise failure(retrier, host_of(signed), response.status, code, text)
 

@@ -6,6 +6,7 @@ from tokenstream.storage.retry import DeniedError, Fault, Retrier, is_transient
 
 _TRANSIENT_CODES = {
     "BadDigest",
+    "ClientDisconnect",
     "ConditionalRequestConflict",
     "IncompleteBody",
     "InternalError",

@@ -9,8 +9,9 @@ from urllib.parse import quote
 
 from botocore.auth import S3SigV4QueryAuth
 from botocore.awsrequest import AWSRequest
+from botocore.configloader import load_config
 from botocore.credentials import Credentials
-from botocore.exceptions import ProfileNotFound
+from botocore.exceptions import BotoCoreError, ProfileNotFound
 
 from tokenstream.errors import StorageError
 
@@ -54,9 +55,14 @@ def plain_settings(options: Mapping[str, Any]) -> PlainSettings | None:
     return PlainSettings(_tidy(endpoint), Credentials(key, secret, options.get("token")))
 
 
-def ca_bundle(from_profile: str | None = None) -> str | None:
-    """The authorities that botocore trusts for its requests, and so those for signed URLs too."""
-    return os.environ.get("AWS_CA_BUNDLE") or from_profile or os.environ.get("REQUESTS_CA_BUNDLE")
+def profile_ca_bundle() -> str | None:
+    """The current profile's `ca_bundle`, found without the cost of starting a botocore session."""
+    name = _variable("AWS_DEFAULT_PROFILE") or _variable("AWS_PROFILE") or "default"
+    try:
+        profiles = load_config(_variable("AWS_CONFIG_FILE") or "~/.aws/config")["profiles"]
+    except BotoCoreError:
+        return None
+    return str(profiles.get(name, {}).get("ca_bundle", "")) or None
 
 
 def s3_arguments(options: Mapping[str, Any]) -> dict[str, Any]:

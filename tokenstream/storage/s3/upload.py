@@ -7,11 +7,12 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from time import sleep
 from typing import IO, TYPE_CHECKING, Any
 
-from tokenstream.errors import ExistsError, StorageError
+from tokenstream.errors import ExistsError, NotFoundError, StorageError
 from tokenstream.runtime.threads import prefetch_map
-from tokenstream.storage.retry import Fault, Retrier
+from tokenstream.storage.retry import DeniedError, Fault, Retrier
 from tokenstream.storage.s3.errors import RefusedError
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ COPIED_PART_SIZE = 2**30
 _MOST_PARTS = 10_000
 _PARTS_IN_FLIGHT = 4
 _RESTARTS = 3
+SETTLE_SECONDS = 2.0
 
 
 def part_size(size: int) -> int:
@@ -37,19 +39,29 @@ class Upload:
 
     def create(self, url: str, data: bytes) -> None:
         """Store a small object unless there is one."""
-        claim = os.urandom(16).hex()
+        claim, run = os.urandom(16).hex(), self._retrier.run
 
-        def attempt() -> None:
-            try:
-                self._send("put_object", data, IfNoneMatch="*", Metadata={"claim": claim})
-            except RefusedError as error:
-                if error.status != 412:
-                    raise
-                # The object may be our own, from a try whose answer was lost.
-                if claim not in self._call("head_object").get("Metadata", {}).values():
-                    raise ExistsError(f"{url} already exists.") from None
+        def check_claim() -> None:
+            """The object may be our own, from a try whose answer was lost."""
+            found = run(lambda: self._call("head_object"))
+            if claim not in found.get("Metadata", {}).values():
+                raise ExistsError(f"{url} already exists.")
 
-        self._retrier.run(attempt)
+        def put(**condition: str) -> None:
+            run(lambda: self._send("put_object", data, Metadata={"claim": claim}, **condition))
+
+        with suppress(NotFoundError, DeniedError, RefusedError):
+            check_claim()  # Some servers ignore the condition, and some refuse it.
+        try:
+            put(IfNoneMatch="*")
+        except RefusedError as error:
+            if _is_not_implemented(error):
+                # Writers that all found no object all write. The last one wins.
+                put()
+                sleep(SETTLE_SECONDS)
+            elif error.status != 412:
+                raise
+            check_claim()
 
     def replace(self, file: IO[bytes], size: int) -> None:
         lock = threading.Lock()
@@ -133,13 +145,26 @@ class Upload:
                     self._call("abort_multipart_upload", UploadId=upload["UploadId"])
 
     def _send(self, method: str, data: bytes, **parameters: Any) -> Any:
-        digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
-        return self._call(method, Body=io.BytesIO(data), ContentMD5=digest, **parameters)
+        """With an MD5, except to a bucket that takes none. The signature then covers the bytes."""
+        if self._bucket not in self._client.refuses_md5:
+            digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+            try:
+                return self._call(method, Body=io.BytesIO(data), ContentMD5=digest, **parameters)
+            except RefusedError as error:
+                if not _is_not_implemented(error):
+                    raise
+        answer = self._call(method, Body=io.BytesIO(data), **parameters)
+        self._client.refuses_md5.add(self._bucket)
+        return answer
 
     def _call(self, method: str, **parameters: Any) -> Any:
         return self._client.call(
             method, self._retrier, Bucket=self._bucket, Key=self._key, **parameters
         )
+
+
+def _is_not_implemented(error: RefusedError) -> bool:
+    return error.status == 501 or error.code == "NotImplemented"
 
 
 def _confirmed(answer: Any) -> str:
