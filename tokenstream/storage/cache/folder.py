@@ -27,6 +27,7 @@ _DERIVED_FOLDERS = (
     "locks",
     "plans",
     "shards",
+    "videos",
 )
 _DERIVED_NAME = re.compile(r"\.?([a-z]+-)?[0-9a-f]{16}(\.\w+)*")  # Partial files too.
 
