@@ -101,6 +101,12 @@ def test_a_configuration_without_a_bound_is_refused(tmp_path, text):
         ts.AudioDataset(tmp_path / "cfg.yaml")
 
 
+@pytest.mark.parametrize("pattern", ["_OP_0..999999999_CL_", "(0..9999)_<0..9999>"])
+def test_a_range_without_a_bound_is_refused(root, pattern):
+    with pytest.raises((ValueError, ts.DataError), match="limit"):
+        shares(input_cfg=[item(root / "c", tarred_audio_filepaths=f"audio_{pattern}.tar")])
+
+
 def test_files_that_include_each_other_many_times_are_refused(tmp_path):
     (tmp_path / "0.yaml").write_text("- {manifest_filepath: m}")
     for n in range(1, 12):

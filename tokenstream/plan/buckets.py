@@ -153,14 +153,14 @@ class _Comb:
 
     def longest(self) -> Integers:
         last_classes = self._classes[self._teeth(len(self._clips) - 1)]
-        return self._clips[np.searchsorted(self._classes, last_classes, side="right") - 1]
+        ends: Integers = np.searchsorted(self._classes, last_classes, side="right")
+        return self._clips[ends - 1]
 
     def draw(self, epoch: int, seed: int | None, number: int) -> Integers:
         clips, shift = self._clips, epoch * self._count
         if seed is not None:  # Clips of like length change places, or seeds would differ little.
-            clips = clips[
-                np.lexsort((random_keys(len(clips), seed, "alike", number), self._classes))
-            ]
+            keys = random_keys(len(clips), seed, "alike", number)
+            clips = clips[np.lexsort((keys, self._classes))]
             shift += int(random_keys(1, seed, "comb", number)[0])
         return clips[self._teeth(shift % len(clips))]
 
