@@ -290,6 +290,7 @@ def test_an_interrupted_overwrite_is_continued_and_the_old_set_is_read_meanwhile
     assert keys_in(out) == NEW
 
 
-def test_a_job_refuses_the_hub_before_any_request(tmp_path):
+def test_a_job_refuses_to_write_to_the_hub(tmp_path, website):
+    hub = {"endpoint": website[1], "token": False}
     with pytest.raises(ts.StorageError, match=r"commit.*hf upload"):
-        ts.convert(write(tmp_path, OLD), "hf://datasets/nobody/nothing")
+        ts.convert(write(tmp_path, OLD), "hf://datasets/user/set", storage_options=hub)
