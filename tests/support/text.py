@@ -69,6 +69,23 @@ def chat(*turns):
     return {"messages": [{"role": roles[n % 2], "content": text} for n, text in enumerate(turns)]}
 
 
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def answer(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
+
+
+def call(city, name="weather", number=0):
+    function = {"name": name, "arguments": {"city": city}}
+    return {"id": f"call{number:05d}", "type": "function", "function": function}
+
+
+def result(content, number=0):
+    return {"role": "tool", "content": content, "tool_call_id": f"call{number:05d}"}
+
+
 @cache
 def pretrained(name=CHAT_MODEL):
     from transformers import AutoTokenizer

@@ -1,9 +1,9 @@
 """`tokenstream write`."""
 
 import os
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from tokenstream.arguments import format_size
 from tokenstream.cli import options
@@ -34,6 +34,13 @@ def write(
         str | None,
         Option(metavar="FILE", help="A Jinja file, 'plain' or 'none'. [default: the tokenizer's]"),
     ] = None,
+    template_arg: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="An argument of the chat template. Repeatable."),
+    ] = None,
+    learn: Annotated[
+        str, Option(metavar="all|last", help="Which of the assistant's turns carry a loss.")
+    ] = "all",
     split: Annotated[
         str, Option(metavar="file|paragraph|line", help="One document of a text file.")
     ] = "file",
@@ -72,6 +79,7 @@ def write(
     continue after an interruption.
     """
     from tokenstream.storage import urls
+    from tokenstream.text.notices import CAUSES
     from tokenstream.tools.tokenize.job import tokenize
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns about models we never load.
@@ -79,10 +87,12 @@ def write(
         inputs,
         out,
         tokenizer=tokenizer,
-        columns=options.key_values(column, "--column"),
+        columns=_each_once(column, "--column"),
         meta=meta or (),
         key_column=key_column,
         chat_template=chat_template,
+        chat_template_kwargs=_template_arguments(template_arg),
+        learn=learn,
         split=split,
         separator=separator,
         input_format=input_format,
@@ -102,6 +112,8 @@ def write(
     )
     label = printable(urls.redact(summary.url))
     print(f"{label} is up to date." if summary.up_to_date else f"Wrote {label}.")
+    for layout, records in summary.layouts.items():
+        _print_row("read as", f"{printable(layout)} ({records:,})")
     _print_row("samples", f"{summary.samples:,}")
     _print_row("tokens", f"{summary.tokens:,}")
     if summary.target_tokens < summary.tokens:
@@ -112,6 +124,26 @@ def write(
         _print_row("left out, empty", f"{summary.empty_records:,}")
     if summary.bad_records:
         _print_row("left out, bad", f"{summary.bad_records:,}")
+    for cause, records in summary.notices.items():
+        _print_row("records with", f"{CAUSES[cause].summary} ({records:,})")
+
+
+def _each_once(pairs: list[str] | None, option: str) -> dict[str, str]:
+    values = options.key_values(pairs, option)
+    for pair in pairs or []:
+        key, _, value = pair.partition("=")
+        if value != values[key]:
+            raise BadParameter(f"{key!r} is given twice, and takes one value", param_hint=option)
+    return values
+
+
+def _template_arguments(pairs: list[str] | None) -> dict[str, Any]:
+    """Each value is JSON, such as false or 3, or else text."""
+    from tokenstream.text.values import from_json
+
+    spelled_as_json = {"True": "true", "False": "false", "None": "null"}
+    values = _each_once(pairs, "--template-arg")
+    return {key: from_json(spelled_as_json.get(text, text)) for key, text in values.items()}
 
 
 def _print_row(heading: str, value: str) -> None:

@@ -1,15 +1,18 @@
 """Records to examples: token ids, with a loss mask where only part of them is to be learned."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from tokenstream.errors import DataError
-from tokenstream.text.chat import ChatFormatter
+from tokenstream.text.chat.formatter import ChatFormatter
+from tokenstream.text.conversation import Conversation
 from tokenstream.text.files import ReadOptions
-from tokenstream.text.parsing import parse_record
-from tokenstream.text.records import BadRecord, Record, column_named, plain_data
+from tokenstream.text.parsing.record import parse_record
+from tokenstream.text.records import BadRecord, Record, column_named, folded, plain_data
 from tokenstream.text.template import ChatTemplate
 from tokenstream.text.tokenizer import Ids, Mask, Span, Tokenizer
 
@@ -34,7 +37,9 @@ class ExampleCounts:
     longest: int = 0
     empty_records: int = 0
     bad_records: int = 0
-    # Where each kind of record, "empty" and "bad" among them, was first seen.
+    layouts: dict[str, int] = field(default_factory=dict)  # Records taken for each.
+    notices: dict[str, int] = field(default_factory=dict)  # Records with each cause.
+    # Where each kind of record, "empty" and "bad" among them, and each cause was first seen.
     first: dict[str, str] = field(default_factory=dict)
 
     def add(self, other: "ExampleCounts") -> None:
@@ -44,6 +49,8 @@ class ExampleCounts:
         self.longest = max(self.longest, other.longest)
         self.empty_records += other.empty_records
         self.bad_records += other.bad_records
+        self.layouts = dict(Counter(self.layouts) + Counter(other.layouts))
+        self.notices = dict(Counter(self.notices) + Counter(other.notices))
         self.first = other.first | self.first
         self.check_one_kind()
 
@@ -70,6 +77,7 @@ class ExampleMaker:
     template: ChatTemplate | None
     options: ReadOptions
     skip_bad: bool
+    learn_last: bool = False
 
     def examples(self, records: Iterable[Record], tally: ExampleCounts) -> Iterator[Example]:
         batch: list[_Text] = []
@@ -87,17 +95,18 @@ class ExampleMaker:
         formatter = ChatFormatter(self.template, self.tokenizer)
         for record in records:
             try:
-                parsed = parse_record(record.value, self.options.columns)
-                has_content = parsed.strip() if isinstance(parsed, str) else any(parsed.learn)
-                if not has_content:
+                content, columns = parse_record(record.value, self.options.columns)
+                if isinstance(content, str):
+                    text, spans = self._trimmed(content), None
+                else:
+                    text, spans = self._formatted(content, formatter)
+                    self._count_notices(content, columns, record, tally)
+                if not text.strip():
                     _count_empty(record, tally)
                     continue
-                if isinstance(parsed, str):
-                    text, spans = parsed, None
-                else:
-                    text, spans = formatter.format(parsed)
                 meta = self._meta(record.value)
-            except BadRecord as fault:
+            except (BadRecord, RecursionError) as error:
+                fault = str(error) if isinstance(error, BadRecord) else "it is nested too deeply."
                 if not self.skip_bad:
                     raise DataError(
                         f"{record.label}: {fault} To leave out such records, pass "
@@ -110,7 +119,37 @@ class ExampleMaker:
             if kind not in tally.first:
                 tally.first[kind] = record.label
                 tally.check_one_kind()
+            layout = _layout(kind, tuple(columns.items()))
+            tally.layouts[layout] = tally.layouts.get(layout, 0) + 1
             yield _Text(record, text, spans, meta)
+
+    def _formatted(self, chat: Conversation, formatter: ChatFormatter) -> tuple[str, list[Span]]:
+        if self.learn_last:
+            chat.learn_only_last_answer()
+        return formatter.format(chat) if any(turn.learn for turn in chat.turns) else ("", [])
+
+    def _count_notices(
+        self, chat: Conversation, columns: Mapping[str, Any], record: Record, tally: ExampleCounts
+    ) -> None:
+        for cause, example in chat.notices.items():
+            if cause == "label" and folded(columns["label"]) in map(folded, self.options.meta):
+                continue  # A reader can select by it.
+            tally.notices[cause] = tally.notices.get(cause, 0) + 1
+            tally.first.setdefault(cause, f"{record.label}: {example}")
+
+    def _trimmed(self, text: str) -> str:
+        """Without white space outside of the begin and end tokens that a text may spell out."""
+        bos, eos = self._spelled_tokens
+        if bos and text.lstrip().startswith(bos):
+            text = text.lstrip()
+        return text.rstrip() if eos and text.rstrip().endswith(eos) else text
+
+    @cached_property
+    def _spelled_tokens(self) -> list[str]:
+        """The texts of the begin and end tokens, if a document can spell them."""
+        texts = [self.tokenizer.bos_text, self.tokenizer.eos_text]
+        encoded = self.tokenizer.encode(texts)
+        return [text if len(ids) == 1 else "" for text, ids in zip(texts, encoded, strict=True)]
 
     def _meta(self, record: Any) -> dict[str, Any] | None:
         if not self.options.meta:
@@ -143,9 +182,18 @@ class ExampleMaker:
 
     def _bare(self, ids: Ids) -> Ids:
         """Without the begin and end tokens that a text may spell out, since readers add them."""
-        if len(ids) and int(ids[0]) == self.tokenizer.bos_id:
+        while len(ids) and int(ids[0]) == self.tokenizer.bos_id:
             ids = ids[1:]
-        return ids[:-1] if len(ids) and int(ids[-1]) == self.tokenizer.eos_id else ids
+        while len(ids) and int(ids[-1]) == self.tokenizer.eos_id:
+            ids = ids[:-1]
+        return ids
+
+
+@lru_cache(maxsize=256)
+def _layout(kind: str, columns: tuple[tuple[str, Any], ...]) -> str:
+    """Such as "conversations, from prompt='question', completion='answer'"."""
+    parts = ", ".join(f"{part}={name!r}" for part, name in columns if part != "label")
+    return f"{kind}s, from {parts}" if parts else f"{kind}s"
 
 
 def _count_empty(record: Record, tally: ExampleCounts) -> None:

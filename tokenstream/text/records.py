@@ -30,11 +30,13 @@ _OPTIONAL = {
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "label": ("label", "kto_tag"),
 }
 _KNOWN_NAMES = {
     "role",
     *(name for layout in _LAYOUTS for name in layout.values()),
-    *(name for names in _OPTIONAL.values() for name in names),
+    *(name for part, names in _OPTIONAL.items() for name in names if part != "label"),
 }
 
 
@@ -107,7 +109,17 @@ def _with_optional_parts(found: dict[str, Any], free: Mapping[str, Any]) -> dict
 def columns_in_use(names: Iterable[Any], named: Iterable[str]) -> list[Any]:
     """Those of `names` that are `named`, or that some layout could read."""
     known = _KNOWN_NAMES | {folded(name) for name in named}
-    return [name for name in names if folded(name) in known]
+    return [name for name in names if folded(name) in known or _may_be_false_label(name, names)]
+
+
+def _may_be_false_label(name: Any, names: Iterable[Any]) -> bool:
+    """No other label has any effect, so no other makes one input differ from another."""
+    if folded(name) not in _OPTIONAL["label"]:
+        return False
+    if not isinstance(names, Mapping):  # A table's columns, whose values are not known yet.
+        return True
+    is_document = any(folded(other) == "text" for other in names) and "messages" not in names
+    return folded(names[name]) == "false" and not is_document
 
 
 def column_named(name: str, names: Sequence[Any]) -> Any:

@@ -19,12 +19,16 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenstream.formats.text import read_text
-from tokenstream.text.parsing import Message
-from tokenstream.text.records import BadRecord
+from tokenstream.text.records import BadRecord, listed
 from tokenstream.text.tokenizer import Tokenizer
+
+Message = dict[str, Any]
 
 # Stands at both ends of what a template's {% generation %} block printed.
 GENERATION_MARK = "\ufdd0generation\ufdd1"
+
+# The variables that a template gets from the record, and so never as arguments.
+_FROM_THE_RECORD = {"messages", "tools", "add_generation_prompt"}
 
 _PLAIN = (
     "{{ bos }}{% for message in messages %}"
@@ -34,7 +38,9 @@ _PLAIN = (
 
 
 class ChatTemplate:
-    def __init__(self, sources: str | Mapping[str, str], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, sources: str | Mapping[str, str], tokenizer: Tokenizer, arguments: Mapping[str, Any]
+    ) -> None:
         if sources == "plain":
             sources = _PLAIN.replace("bos", "''" if tokenizer.bos_id is None else "bos_token")
         self.sources = {"default": sources} if isinstance(sources, str) else dict(sources)
@@ -43,16 +49,34 @@ class ChatTemplate:
                 f"{tokenizer.name} has the chat templates {sorted(self.sources)} and no default. "
                 "Pass one as chat_template."
             )
-        self._variables = {**tokenizer.named_tokens, "strftime_now": datetime.now().strftime}
         for source in self.sources.values():
             _compile(source)
+        self.argument_names = (
+            set().union(*map(_names_read, self.sources.values())) - _FROM_THE_RECORD
+        )
+        if unread := arguments.keys() - self.argument_names:
+            raise ValueError(
+                f"The chat template takes no argument called {listed(sorted(unread))}. Check "
+                "chat_template_kwargs (--template-arg) against the template's text."
+            )
+        self._variables = {
+            **tokenizer.named_tokens,
+            "strftime_now": datetime.now().strftime,
+            "documents": None,
+            **arguments,
+        }
         self._wants_parts = False
         if not self._prints_content():  # Some, made for images, print only lists of parts.
             self._wants_parts = True
             self._wants_parts = self._prints_content()
 
     def render(
-        self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False
+        self,
+        messages: list[Message],
+        tools: list[Any] | None,
+        arguments: Mapping[str, Any],
+        *,
+        prompt: bool = False,
     ) -> str:
         """`prompt` adds what opens the assistant's next turn."""
         source = self.sources["default"]
@@ -60,33 +84,58 @@ class ChatTemplate:
             source = self.sources.get("tool_use") or source
         if self._wants_parts:
             messages = [
-                {**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages
+                {**m, "content": [{"type": "text", "text": m["content"]}]}
+                if isinstance(m["content"], str)
+                else m
+                for m in messages
             ]
         try:
             return _compile(source).render(
                 messages=messages,
                 tools=tools or None,
-                documents=None,
                 add_generation_prompt=prompt,
-                **self._variables,
+                **{**self._variables, **arguments},
             )
         except Exception as error:  # A template is a program, and may fail in any way.
             raise BadRecord(f"the chat template refuses it ({error}). Mend it.") from None
 
     def _prints_content(self) -> bool:
         try:
-            return "probe_7f3a" in self.render([{"role": "user", "content": "probe_7f3a"}])
+            return "probe_7f3a" in self.render(
+                [{"role": "user", "content": "probe_7f3a"}], None, {}
+            )
         except BadRecord:
             return False
 
 
+def check_template_arguments(arguments: Mapping[str, Any] | None) -> dict[str, Any]:
+    """As the plain data that a manifest holds."""
+    if not isinstance(arguments, Mapping | None):
+        raise TypeError(
+            "chat_template_kwargs must be a mapping such as {'enable_thinking': False}, "
+            f"not {arguments!r}"
+        )
+    try:
+        return dict(json.loads(json.dumps(dict(arguments or {}))))
+    except TypeError as error:
+        raise TypeError(f"chat_template_kwargs must hold what JSON can: {error}") from None
+
+
 def choose_template(
-    choice: "str | os.PathLike[str] | None", tokenizer: Tokenizer
+    choice: "str | os.PathLike[str] | None", tokenizer: Tokenizer, arguments: Mapping[str, Any]
 ) -> ChatTemplate | None:
     """The tokenizer's own, or `choice`: "plain", "none", Jinja text or a file of it."""
-    if choice is None:
-        own = tokenizer.chat_template
-        return ChatTemplate(own, tokenizer) if own else None
+    if sources := tokenizer.chat_template if choice is None else _chosen_source(choice):
+        return ChatTemplate(sources, tokenizer, arguments)
+    if arguments:
+        raise ValueError(
+            "chat_template_kwargs (--template-arg) needs a chat template, and there is none. "
+            "Pass one as chat_template (--chat-template)."
+        )
+    return None
+
+
+def _chosen_source(choice: "str | os.PathLike[str]") -> str | None:
     text = os.fspath(choice)
     if text == "none":
         return None
@@ -96,7 +145,9 @@ def choose_template(
                 f"chat_template must be 'plain', 'none', Jinja text or a file of it, not {text!r}"
             )
         text = "".join(read_text([Path(text).expanduser().read_bytes()], text))
-    return ChatTemplate(text, tokenizer)
+        if not text.strip():
+            raise ValueError(f"The chat template {os.fspath(choice)!r} is an empty file.")
+    return text
 
 
 class _Generation(Extension):
@@ -117,6 +168,11 @@ def _refuse(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _names_read(source: str) -> set[str]:
+    names = _compile(source).environment.parse(source).find_all(nodes.Name)
+    return {name.name for name in names if name.ctx == "load"}
 
 
 @lru_cache(maxsize=8)

@@ -9,7 +9,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -30,6 +30,13 @@ _PIECES_AT_ONCE = 32
 _CONTEXT_CHARACTERS = 200
 _WORD_END = re.compile(r"(?<=\w)[\s。]")
 
+# To name one of these is to name the tokenizer that is saved in its folder.
+_FILES_OF_A_FOLDER = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "chat_template.jinja"),
+)
+
 
 class Encoder(ABC):
     @abstractmethod
@@ -46,10 +53,19 @@ class Tokenizer(Encoder):
     bos_id: int | None = None  # Only where the tokenizer puts one before every text.
     named_tokens: Mapping[str, str]  # Such as "eos_token", for chat templates.
     added_tokens: Sequence[str]
+    special_tokens: Sequence[str]  # The added tokens that are not part of what a model says.
     chat_template: str | Mapping[str, str] | None = None
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str: ...
+
+    @cached_property
+    def bos_text(self) -> str:
+        return "" if self.bos_id is None else self.decode([self.bos_id])
+
+    @cached_property
+    def eos_text(self) -> str:
+        return "" if self.eos_id is None else self.decode([self.eos_id])
 
     def encode_marked(self, texts: Sequence[tuple[str, Sequence[Span]]]) -> list[tuple[Ids, Mask]]:
         """The ids of each text, and which of them overlap one of its spans."""
@@ -117,15 +133,20 @@ def _can_be_tokenizer(value: Any) -> bool:
 
 def _from_pretrained(name: str) -> Any:
     transformers = require("transformers", "text")
-    if os.path.isfile(name):
-        name = os.path.dirname(os.path.abspath(name))
+    folder, file = os.path.split(os.path.abspath(name)) if os.path.isfile(name) else (name, None)
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if file is None or file in _FILES_OF_A_FOLDER:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        else:  # The folder's settings still name the special tokens and the chat template.
+            tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(
+                folder, tokenizer_file=name
+            )
     except Exception as error:  # It raises many types, the bare Exception among them.
         cause = str(error).strip().partition("\n")[0]
         raise NotFoundError(
             f"Cannot load the tokenizer {name!r}. Give a Hugging Face name such as "
-            f"'openai-community/gpt2', a folder from save_pretrained(), or 'bytes'. ({cause})"
+            f"'openai-community/gpt2', a folder from save_pretrained(), a tokenizer's JSON "
+            f"file, or 'bytes'. ({cause})"
         ) from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise NotFoundError(f"{name!r} holds no vocabulary. Save one there with save_pretrained().")
@@ -163,7 +184,7 @@ class ByteTokenizer(Tokenizer):
         self.name = self.digest = "bytes"
         self.eos_id = 256
         self.named_tokens = {"eos_token": self._END}
-        self.added_tokens = [self._END]
+        self.added_tokens = self.special_tokens = [self._END]
         self.chat_template = "plain"
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
@@ -194,6 +215,8 @@ class _HuggingFaceTokenizer(Tokenizer):
             key: token for key, token in tokenizer.special_tokens_map.items() if type(token) is str
         }
         self.added_tokens = sorted({*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens})
+        flagged = (token for token in tokenizer.added_tokens_decoder.values() if token.special)
+        self.special_tokens = sorted({*map(str, flagged), *tokenizer.all_special_tokens})
         bare = tokenizer.encode("a", add_special_tokens=False)
         wrapped = tokenizer.encode("a")
         self.bos_id = wrapped[0] if wrapped[:1] != bare[:1] else None

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokenstream.arguments import whole_number
@@ -15,7 +15,8 @@ from tokenstream.runtime.processes import FanOut
 from tokenstream.storage import Storage, urls
 from tokenstream.text.examples import DOCUMENT, ExampleCounts, ExampleMaker
 from tokenstream.text.files import read_options
-from tokenstream.text.template import choose_template
+from tokenstream.text.notices import CAUSES
+from tokenstream.text.template import check_template_arguments, choose_template
 from tokenstream.text.tokenizer import load_tokenizer
 from tokenstream.tools.tokenize.stages import Destination, write_shards
 from tokenstream.tools.tokenize.tasks import FileInput, RecordInput, open_input
@@ -25,6 +26,7 @@ from tokenstream.writers.series import check_options
 log = logging.getLogger(__name__)
 
 _VERSION = 1  # Of the manifest's note on how the data set was made.
+_COUNTS = ("samples", "tokens", "target_tokens", "longest", "empty_records", "bad_records")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,10 @@ class TokenizeSummary:
     empty_records: int  # Left out, since they have nothing to learn from.
     bad_records: int  # Left out under on_error="skip".
     up_to_date: bool  # Whether the data set was already there.
+    # How many records were stored other than as they were meant, by cause.
+    notices: Mapping[str, int] = field(default_factory=dict, hash=False)
+    # How many records this call took for each layout.
+    layouts: Mapping[str, int] = field(default_factory=dict, compare=False)
 
 
 def tokenize(
@@ -50,6 +56,8 @@ def tokenize(
     meta: str | Sequence[str] = (),
     key_column: str | None = None,
     chat_template: str | os.PathLike[str] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    learn: str = "all",
     split: str = "file",
     separator: str | None = None,
     input_format: str | None = None,
@@ -81,6 +89,9 @@ def tokenize(
         meta: Columns to keep as each sample's metadata.
         key_column: The column that holds each sample's key, which decides its side of a split.
         chat_template: In place of the tokenizer's: Jinja text, a file of it, "plain" or "none".
+        chat_template_kwargs: The template's arguments, such as {"enable_thinking": False}. A
+            record's own column of that name comes first.
+        learn: Which of the assistant's turns carry a loss: "all", or only the "last".
         split: What makes one document in a text file: the "file", a "paragraph" or a "line".
         separator: Or the text between documents, such as "<|endoftext|>".
         input_format: "text", "json", "csv" or "parquet", where a file's name misleads.
@@ -108,10 +119,13 @@ def tokenize(
     )
     if on_error not in ("raise", "skip"):
         raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}")
+    if learn not in ("all", "last"):
+        raise ValueError(f"learn must be 'all' or 'last', not {learn!r}")
+    template_arguments = check_template_arguments(chat_template_kwargs)
     order = whole_number(seed, "seed") if shuffle else None
     source = open_input(inputs, storage, reading, job.url)
     loaded = load_tokenizer(tokenizer)
-    template = choose_template(chat_template, loaded)
+    template = choose_template(chat_template, loaded, template_arguments)
     options = {
         **reading.identity(),
         "tokenizer": loaded.digest,
@@ -121,6 +135,11 @@ def tokenize(
         "format": format,
         "shard_size": destination.shard_size,
     }
+    # Named only when given, so that a data set whose note lacks them is still up to date.
+    if learn != "all":
+        options["learn"] = learn
+    if template_arguments:
+        options["chat_template_kwargs"] = template_arguments
 
     if manifest := _up_to_date(job, source, options, overwrite):
         return _summary(job.url, manifest, up_to_date=True)
@@ -128,16 +147,20 @@ def tokenize(
         if manifest := _up_to_date(job, source, options, overwrite):
             return _summary(job.url, manifest, up_to_date=True)
         with job.writing(digest(options), overwrite=overwrite):
-            maker = ExampleMaker(loaded, template, reading, skip_bad=on_error == "skip")
+            maker = ExampleMaker(
+                loaded, template, reading, skip_bad=on_error == "skip", learn_last=learn == "last"
+            )
             shards, tally = write_shards(
                 job, source, maker, destination, seed=order, progress=progress
             )
-            _report_left_out(tally)
+            _report(tally, options)
             if not tally.samples:
                 job.folder.discard()
                 raise DataError("The inputs hold nothing to learn from, so nothing was written.")
-            counts = {name: value for name, value in asdict(tally).items() if name != "first"}
+            counts = {name: getattr(tally, name) for name in _COUNTS}
             note = {"version": _VERSION, "inputs": source.digest(), "options": options}
+            if tally.notices:
+                note["notices"] = dict(sorted(tally.notices.items()))
             info: dict[str, Any] = {
                 "tokenizer": loaded.name,
                 "field": TOKENS,
@@ -145,7 +168,10 @@ def tokenize(
             }
             if DOCUMENT in tally.first:
                 info |= {"eos_id": loaded.eos_id, "bos_id": loaded.bos_id}
-            return _summary(job.url, job.finish(shards, info), up_to_date=False)
+            if shuffle:
+                info["shuffled"] = True
+            summary = _summary(job.url, job.finish(shards, info), up_to_date=False)
+            return replace(summary, layouts=tally.layouts)
 
 
 def _up_to_date(
@@ -172,7 +198,19 @@ def _up_to_date(
     raise job.folder.refusal(f"already holds a data set, which {cause}")
 
 
-def _report_left_out(tally: ExampleCounts) -> None:
+def _report(tally: ExampleCounts, options: dict[str, Any]) -> None:
+    for layout, records in tally.layouts.items():
+        log.info("Records read as %s: %s.", layout, f"{records:,}")
+    if DOCUMENT in tally.first and (unused := options.keys() & {"learn", "chat_template_kwargs"}):
+        log.warning(
+            "The inputs are plain documents, so %s had no effect.", " and ".join(sorted(unused))
+        )
+    for name, records in tally.notices.items():
+        summary, remedy = CAUSES[name]
+        first = tally.first[name]
+        log.warning(
+            "Records with %s: %s. The first: %s. %s", summary, f"{records:,}", first, remedy
+        )
     if tally.empty_records:
         log.warning(
             "Records left out with nothing to learn from: %s. The first: %s.",
@@ -190,5 +228,6 @@ def _summary(url: str, manifest: Manifest, *, up_to_date: bool) -> TokenizeSumma
         shards=len(manifest.shards),
         size=sum(shard["size"] for shard in manifest.shards),
         up_to_date=up_to_date,
+        notices=manifest.info["tokenize"].get("notices", {}),
         **manifest.info["tokenize"]["counts"],
     )

@@ -59,9 +59,8 @@ def write_shards(
             advance,
             check=lambda result: so_far.add(ExampleCounts(**result["tally"])),
         )
-    tally = (
-        ExampleCounts()
-    )  # Summed again in task order, so that it does not depend on the workers.
+    # Summed again in task order, so that it does not depend on the workers.
+    tally = ExampleCounts()
     for result in results:
         tally.add(ExampleCounts(**result["tally"]))
     if seed is not None and tally.samples:

@@ -1,0 +1,1 @@
+"""Conversations to text, through a chat template, with the spans that carry a loss."""
