@@ -1,6 +1,8 @@
 """Conversations as other trainers and table formats keep them."""
 
 import json
+import subprocess
+import sys
 
 import pyarrow
 import pyarrow.parquet
@@ -227,13 +229,10 @@ def test_the_manifest_says_when_samples_are_shuffled(tmp_path, shuffle):
 
 
 def write(tmp_path, records, *arguments):
-    from typer.testing import CliRunner
-
-    from tokenstream.cli import app
-
     path = write_lines(tmp_path / "in.jsonl", records)
     command = ["write", str(path), "--out", str(tmp_path / "out"), "--tokenizer", "bytes"]
-    return CliRunner().invoke(app, [*command, *arguments])
+    program = [sys.executable, "-m", "tokenstream"]
+    return subprocess.run([*program, *command, *arguments], capture_output=True, text=True)
 
 
 def test_write_reports_the_layout_and_the_notices(tmp_path):
@@ -242,14 +241,14 @@ def test_write_reports_the_layout_and_the_notices(tmp_path):
         "{{ 'on' if loud is true }}{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
     )
     options = ["--learn", "last", "--template-arg", "loud=true", "--chat-template", source]
-    output = write(tmp_path, records, *options).output
-    assert "conversations, from prompt='question', completion='answer' (1)" in output
-    assert "a label of false, which are learned like the others (1)" in output
+    outcome = write(tmp_path, records, *options)
+    assert "conversations, from prompt='question', completion='answer': 1." in outcome.stderr
+    assert "a label of false, which are learned like the others (1)" in outcome.stdout
     assert learned(tmp_path / "out") == [["A" + END], ["4" + END]]
     assert texts(tmp_path / "out")[0].startswith("onQ")
 
 
 def test_write_refuses_two_columns_for_one_part(tmp_path):
     outcome = write(tmp_path, [{"a": "1", "b": "2"}], "--column", "text=a", "--column", "text=b")
-    assert outcome.exit_code == 2
-    assert "given twice" in outcome.output
+    assert outcome.returncode == 2
+    assert "given twice" in outcome.stderr

@@ -1,5 +1,6 @@
 """`tokenstream write`."""
 
+import logging
 import os
 from typing import Annotated, Any
 
@@ -83,6 +84,7 @@ def write(
     from tokenstream.tools.tokenize.job import tokenize
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns about models we never load.
+    logging.getLogger(tokenize.__module__).setLevel(logging.INFO)  # It names the records' layout.
     summary = tokenize(
         inputs,
         out,
@@ -112,8 +114,6 @@ def write(
     )
     label = printable(urls.redact(summary.url))
     print(f"{label} is up to date." if summary.up_to_date else f"Wrote {label}.")
-    for layout, records in summary.layouts.items():
-        _print_row("read as", f"{printable(layout)} ({records:,})")
     _print_row("samples", f"{summary.samples:,}")
     _print_row("tokens", f"{summary.tokens:,}")
     if summary.target_tokens < summary.tokens:

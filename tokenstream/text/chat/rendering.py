@@ -14,14 +14,7 @@ from tokenstream.text.chat.adapting import adapted, with_call_ids
 from tokenstream.text.chat.anchors import CALL, REASONING, TEXT, THOUGHT, Piece
 from tokenstream.text.chat.habits import Habits
 from tokenstream.text.chat.spans import SpanFinder, Stretch
-from tokenstream.text.conversation import (
-    END_THINK,
-    ROLES,
-    THINK_TAGS,
-    Conversation,
-    Turn,
-    last_prompt,
-)
+from tokenstream.text.conversation import END_THINK, ROLES, THINK_TAGS, Conversation, Turn
 from tokenstream.text.records import BadRecord, shown
 from tokenstream.text.template import GENERATION_MARK
 from tokenstream.text.tokenizer import Span
@@ -43,7 +36,6 @@ class Rendering:
         except BadRecord:  # It may need the calls to have ids, or ids of another shape.
             self._turns = with_call_ids(self._turns, renumber=True)
             rendered = habits.render(self._turns, tools)
-        self._last_prompt = last_prompt(self._turns)
         self._blocks = rendered.split(GENERATION_MARK)
         self._text = "".join(self._blocks)
         self._finder = SpanFinder(self._turns, tools, self._text, habits)
@@ -111,7 +103,7 @@ class Rendering:
         if printed & {THOUGHT, REASONING} or not has_heading:
             return []
         # A model is not shown its reasoning from before the last prompt, so it is not trained so.
-        if index < self._last_prompt and self._habits.cuts_earlier_reasoning:
+        if index < self._finder.last_prompt and self._habits.cuts_earlier_reasoning:
             return [piece for piece in missing if piece.kind != THOUGHT]
         return missing
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tokenstream.text.chat.anchors import CALL, TEXT, THOUGHT, Anchor, Anchors
 from tokenstream.text.chat.habits import PROBE, Habits
-from tokenstream.text.conversation import END_THINK, Turn
+from tokenstream.text.conversation import END_THINK, Turn, last_prompt
 
 # Two texts agree up to a whole tag or word, not up to the "<" that two tags share.
 _LEXEME = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
@@ -32,6 +32,7 @@ class SpanFinder:
         self._tools = tools
         self._text = text
         self._habits = habits
+        self.last_prompt = last_prompt(turns)
         self.anchors = Anchors(turns, text, lambda marked: habits.try_render(marked, tools))
 
     def stretches(self) -> list[Stretch]:
@@ -49,26 +50,30 @@ class SpanFinder:
                     anchors[first - 1].end if first else 0, result[-1].end if result else 0
                 )
                 latest = following.start if following else len(self._text)
-                start = max(self._start(first, last), earliest)
+                is_resumed = bool(result) and result[-1].turn == index
+                start = max(self._start(first, last, is_resumed=is_resumed), earliest)
                 result.append(Stretch(index, start, min(self._end(first, last), latest)))
             first = last + 1
         return result
 
-    def _start(self, first: int, last: int) -> int:
+    def _start(self, first: int, last: int, *, is_resumed: bool) -> int:
         """`first` and `last` number the stretch's anchors."""
         anchor = self.anchors.in_order[first]
         piece = anchor.piece
-        content = self._turns[piece.turn].content
-        is_whole = anchor.end > anchor.start
-        written_before = content[: piece.at].lstrip() if piece.kind in (TEXT, THOUGHT) else ""
-        if written_before and self._text.endswith(written_before, 0, anchor.start):
-            # Think tags as the record has them, unless the template prints them too.
-            as_written = anchor.start - len(written_before)
-            if as_written == self._start_of_plain_answer(first):
-                return as_written
-            return max(as_written, self._end_of_prompt(first))
-        if first == last and piece.kind == TEXT and is_whole:
-            return anchor.start - self._own_space(anchor)[0]
+        turn = self._turns[piece.turn]
+        is_content = piece.kind in (TEXT, THOUGHT)
+        tags = turn.content[: piece.at].lstrip() if is_content else ""
+        start = anchor.start  # With the think tags before it, if they are as the record has them.
+        if self._text.endswith(tags, 0, anchor.start):
+            start -= len(tags)
+        if first == last and piece.kind == TEXT and start == anchor.start < anchor.end:
+            return start - self._own_space(anchor)[0]
+        if is_resumed:
+            return start
+        if is_content and not turn.calls:
+            at, heading = self._plain_heading(first)
+            if self._text[at:start] == heading:
+                return start
         return self._end_of_prompt(first)
 
     def _end(self, first: int, last: int) -> int:
@@ -112,13 +117,19 @@ class SpanFinder:
             at, prompt = self._continuation(anchor.piece.turn, first - 1, [], prompt=True)
             if prompt and self._text.startswith(prompt, at):
                 return min(at + len(prompt), anchor.start)
-        return self._start_of_plain_answer(first)
+        at, heading = self._plain_heading(first)
+        if not (at or heading):
+            return anchor.start
+        return min(_end_of_match(self._text, at, heading), anchor.start)
 
-    def _start_of_plain_answer(self, first: int) -> int:
-        """Where the text parts from the one that has a plain answer in this turn's place."""
-        anchor = self.anchors.in_order[first]
-        at, other = self._continuation(anchor.piece.turn, first - 1, [Turn("assistant", PROBE)])
-        return min(_end_of_match(self._text, at, other), anchor.start) if other else anchor.start
+    def _plain_heading(self, first: int) -> tuple[int, str]:
+        """What would lead up to a plain answer in this turn's place, and from where."""
+        index = self.anchors.in_order[first].piece.turn
+        ending = [Turn("assistant", PROBE)]
+        if index < self.last_prompt:  # Earlier answers may have another heading than the last.
+            ending.append(Turn("user", "Hello"))
+        at, other = self._continuation(index, first - 1, ending)
+        return at, other.partition(PROBE)[0]
 
     def _continuation(
         self, index: int, anchor: int, ending: list[Turn], *, prompt: bool = False

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenstream.arguments import whole_number
@@ -43,8 +43,6 @@ class TokenizeSummary:
     up_to_date: bool  # Whether the data set was already there.
     # How many records were stored other than as they were meant, by cause.
     notices: Mapping[str, int] = field(default_factory=dict, hash=False)
-    # How many records this call took for each layout.
-    layouts: Mapping[str, int] = field(default_factory=dict, compare=False)
 
 
 def tokenize(
@@ -170,8 +168,7 @@ def tokenize(
                 info |= {"eos_id": loaded.eos_id, "bos_id": loaded.bos_id}
             if shuffle:
                 info["shuffled"] = True
-            summary = _summary(job.url, job.finish(shards, info), up_to_date=False)
-            return replace(summary, layouts=tally.layouts)
+            return _summary(job.url, job.finish(shards, info), up_to_date=False)
 
 
 def _up_to_date(
