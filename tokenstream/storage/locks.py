@@ -15,6 +15,7 @@ _FORK_WAIT_SECONDS = 30
 
 _open_locks: set[int] = set()
 _setup = threading.RLock()
+_turn = threading.Lock()
 
 
 def setup_lock() -> AbstractContextManager[object]:
@@ -37,6 +38,25 @@ def file_lock(path: str, timeout: float | None) -> Iterator[bool]:
             with suppress(OSError):
                 os.unlink(path)
             _release(descriptor)
+
+
+@contextmanager
+def locked_file(path: str, timeout: float) -> Iterator[int | None]:
+    """A file that many threads change briefly, open and locked. None where `file_lock` is not held.
+
+    This process's threads queue for it, so that only one of them polls.
+    """
+    turn = _turn
+    if not turn.acquire(timeout=timeout):
+        yield None
+        return
+    descriptor = None
+    try:
+        yield (descriptor := _acquire(path, timeout))
+    finally:
+        if descriptor is not None:
+            _release(descriptor)
+        turn.release()
 
 
 def _acquire(path: str, timeout: float | None) -> int | None:
@@ -90,8 +110,9 @@ def _before_fork() -> None:
 
 
 def _after_fork() -> None:
-    global _setup
+    global _setup, _turn
     _setup = threading.RLock()
+    _turn = threading.Lock()
     # A child's copy of a descriptor would keep the lock of a killed parent alive.
     while _open_locks:
         with suppress(OSError):

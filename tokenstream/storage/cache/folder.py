@@ -12,10 +12,9 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from tokenstream.errors import StorageError
+from tokenstream.storage import local
 
 BLOCKS, LOCKS, INDEXES = "blocks-v1", "locks", "index"
-USAGE_LOCK = "_usage"
 KEY = re.compile(r"[a-z]+-[0-9a-f]{16}[0-9a-z-]{0,150}")
 
 _DERIVED_FOLDERS = (
@@ -44,7 +43,7 @@ def blocks() -> Iterator["os.DirEntry[str]"]:
 
 
 def locks() -> Iterator["os.DirEntry[str]"]:
-    return _files(cache_dir() / LOCKS, re.compile(f"{KEY.pattern}|{USAGE_LOCK}"))
+    return _files(cache_dir() / LOCKS, re.compile(f"{KEY.pattern}|_usage"))  # 0.1 had the last.
 
 
 def indexes() -> Iterator["os.DirEntry[str]"]:
@@ -58,10 +57,7 @@ def indexes() -> Iterator["os.DirEntry[str]"]:
 def remove(files: Iterable["os.PathLike[str]"]) -> None:
     """Remove the files, and then those of our folders that are empty."""
     for file in files:
-        try:
-            Path(file).unlink(missing_ok=True)
-        except OSError as error:
-            raise StorageError(f"Cannot remove {os.fspath(file)}: {error.strerror}.") from None
+        local.remove(os.fspath(file))
     for name in (*(f"{INDEXES}/{name}" for name in _DERIVED_FOLDERS), INDEXES, BLOCKS, LOCKS):
         with suppress(OSError):
             (cache_dir() / name).rmdir()

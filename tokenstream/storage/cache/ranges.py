@@ -14,14 +14,14 @@ import shutil
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import xxhash
 
 from tokenstream.arguments import parse_size
 from tokenstream.storage.cache import folder
-from tokenstream.storage.cache.folder import BLOCKS, KEY, LOCKS, USAGE_LOCK, cache_dir
-from tokenstream.storage.locks import file_lock
+from tokenstream.storage.cache.folder import BLOCKS, KEY, LOCKS, cache_dir
+from tokenstream.storage.locks import file_lock, locked_file
 
 log = logging.getLogger("tokenstream")
 
@@ -74,18 +74,14 @@ class Cache:
         if _on_disk(size) > self.limit:
             return
         try:
-            with file_lock(_lock_file(USAGE_LOCK), _USAGE_WAIT_SECONDS) as held:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                if not (held and self._make_room(_on_disk(size))):
-                    return self._warn("the disk is full or cannot be written")
-                self.drop(key)
-                file = open(path, "xb")  # noqa: SIM115
-                file.truncate(size)
+            file = self._reserve(path, size)
+            if file is None:
+                return self._warn("the disk is full or cannot be written")
             with file:
-                file.seek(_DIGEST)
-                file.write(data)
-                file.seek(0)
-                file.write(xxhash.xxh3_128_digest(data))
+                digest = xxhash.xxh3_128_digest(data)
+                if os.pwrite(file.fileno(), data, _DIGEST) < len(data):
+                    raise OSError("the disk is full")
+                file.write(digest)
         except OSError as error:
             self.drop(key)
             self._warn(error.strerror or str(error))
@@ -96,7 +92,7 @@ class Cache:
 
     def lock(self, key: str, *, timeout: float | None = None) -> AbstractContextManager[object]:
         """Saves repeated work. It is not held where the disk has no locks, or after `timeout`."""
-        return file_lock(_lock_file(_file_name(key)), timeout)
+        return file_lock(f"{cache_dir()}/{LOCKS}/{_file_name(key)}", timeout)
 
     def usage(self) -> tuple[Usage, Usage]:
         """What the blocks take, and what the indexes take."""
@@ -112,25 +108,35 @@ class Cache:
             ours += folder.indexes()
         folder.remove(ours)
 
-    def _make_room(self, needed: int) -> bool:
-        disk = shutil.disk_usage(cache_dir())
-        spare = disk.free - min(disk.total // 20, _MOST_KEPT_FREE)  # Checkpoints need room too.
-        descriptor = os.open(f"{cache_dir()}/{_USAGE}", os.O_RDWR | os.O_CREAT, 0o666)
-        with open(descriptor, "r+b", buffering=0) as usage:
-            used = _parse_usage(usage.read(_USAGE_DIGITS))
-            if used is None or used + needed > self.limit or needed > spare:
-                entries = sorted(_scan())
-                used = sum(size for _, size, _ in entries)
-                limit = min(self.limit, used + spare)
-                for _, size, path in entries:
-                    if used + needed <= limit * _KEPT_AFTER_EVICTION:
-                        break
-                    with suppress(FileNotFoundError):
-                        os.unlink(path)
-                    used -= size
-                if used + needed > limit:
-                    return False
-            os.pwrite(descriptor, str(used + needed).zfill(_USAGE_DIGITS).encode(), 0)
+    def _reserve(self, path: str, size: int) -> BinaryIO | None:
+        """An empty entry of its full size. All writers take turns here, so it does little."""
+        spare = _spare_bytes()
+        with locked_file(f"{cache_dir()}/{_USAGE}", _USAGE_WAIT_SECONDS) as usage:
+            if usage is None or not self._make_room(usage, _on_disk(size), spare):
+                return None
+            try:
+                file = open(path, "xb", buffering=0)  # noqa: SIM115
+            except FileExistsError:  # A damaged entry, which someone may still have open.
+                os.unlink(path)
+                file = open(path, "xb", buffering=0)  # noqa: SIM115
+            file.truncate(size)
+            return file
+
+    def _make_room(self, usage: int, needed: int, spare: int) -> bool:
+        used, limit = _parse_usage(os.pread(usage, _USAGE_DIGITS, 0)), self.limit
+        if used is None or used + needed > limit or needed > spare:
+            entries = sorted(_scan())
+            used = sum(size for _, size, _ in entries)
+            limit = min(limit, used + _spare_bytes())  # Another thread may just have made room.
+            for _, size, path in entries:
+                if used + needed <= limit * _KEPT_AFTER_EVICTION:
+                    break
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+                used -= size
+            if used + needed > limit:
+                return False
+        os.pwrite(usage, str(used + needed).zfill(_USAGE_DIGITS).encode(), 0)
         return True
 
     def _warn(self, reason: str) -> None:
@@ -153,8 +159,13 @@ def _entry(key: str) -> str:
     return f"{cache_dir()}/{BLOCKS}/{_file_name(key)}"
 
 
-def _lock_file(name: str) -> str:
-    return f"{cache_dir()}/{LOCKS}/{name}"
+def _spare_bytes() -> int:
+    try:
+        disk = shutil.disk_usage(cache_dir())
+    except FileNotFoundError:
+        cache_dir().mkdir(parents=True, exist_ok=True)
+        disk = shutil.disk_usage(cache_dir())
+    return disk.free - min(disk.total // 20, _MOST_KEPT_FREE)  # Checkpoints need room too.
 
 
 def _parse_usage(text: bytes) -> int | None:

@@ -19,7 +19,7 @@ from tokenstream.storage.backend import Reply
 from tokenstream.storage.http.pools import Pools, login_header
 from tokenstream.storage.retry import Fault, Retrier, Unreachable, is_transient, timeout_seconds
 
-_CHUNK = 2**18  # The most that a broken connection makes us fetch twice.
+_CHUNK = 2**19  # The most that a broken connection makes us fetch twice.
 _REDIRECTS = 10
 _NETWORK_ERRORS = (exceptions.HTTPError, http.client.HTTPException, OSError)
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
@@ -140,7 +140,7 @@ class HTTPClient:
             target = _BELOW_LOCALHOST.sub("http://", target)
         _this_thread.requesting = True
         try:
-            raw = self._pools.manager(*_origin(target)).urlopen(
+            raw = self._pools.urlopen(
                 "GET" if body is None else "POST",
                 target,
                 headers=headers,

@@ -8,6 +8,7 @@ import ssl
 import urllib.request
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import urllib3
@@ -20,6 +21,9 @@ _CONNECTIONS_FOR_EACH_HOST = 128
 _HOSTS_KEPT = 16  # A gateway may have a host for each block.
 _ROUTES_KEPT = 256
 
+# A signed URL is long and slow to parse, and serves many ranges.
+_parse_url = lru_cache(1024)(urllib3.util.parse_url)
+
 
 class Pools:
     """Trusts the authorities in `ca_file` alone, or else the usual ones and `also_trusted`."""
@@ -28,7 +32,15 @@ class Pools:
         self._ca_file = ca_file
         self._also_trusted = [os.environ.get("REQUESTS_CA_BUNDLE"), *also_trusted]
         self._managers: dict[tuple[str, str | None], urllib3.PoolManager] = {}
-        self.manager = lru_cache(_ROUTES_KEPT)(self._find_manager)
+        self._manager = lru_cache(_ROUTES_KEPT)(self._find_manager)
+
+    def urlopen(self, method: str, url: str, **options: Any) -> Any:
+        parts = _parse_url(url)
+        manager = self._manager(parts.scheme or "", parts.netloc or "")
+        if manager.proxy:
+            return manager.urlopen(method, url, **options)
+        pool = manager.connection_from_host(parts.host, parts.port, parts.scheme)
+        return pool.urlopen(method, parts.request_uri, assert_same_host=False, **options)
 
     def _find_manager(self, scheme: str, host: str) -> urllib3.PoolManager:
         route = scheme, _proxy_for(scheme, host)
