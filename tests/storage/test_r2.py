@@ -329,13 +329,12 @@ def test_the_fallback_server_serves_too(tmp_path, small_parts, noise):
         assert storage.read_range("r2://bucket/a", PART, PART + 9) == noise(PART + 9)[PART:]
 
 
-@pytest.mark.parametrize("largest_single_copy", [10**9, 10**6])
-def test_a_copy_stays_on_the_server(bucket, noise, monkeypatch, largest_single_copy):
-    monkeypatch.setattr(upload, "LARGEST_SINGLE_COPY", largest_single_copy)
-    monkeypatch.setattr(upload, "COPIED_PART_SIZE", 5 * 2**20)
+@pytest.mark.parametrize("part", [2 * PART, PART])
+def test_a_copy_stays_on_the_server(bucket, noise, monkeypatch, part):
+    monkeypatch.setattr(upload, "COPIED_PART_SIZE", part)
     storage, data = Storage(), noise(6 * 2**20)
     storage.write(f"{bucket}/a", data)
     storage.copy(f"{bucket}/a", f"{bucket}/b")
     assert storage.counters.totals().get("bytes_fetched", 0) == 0
-    assert storage.stat(f"{bucket}/b").version.endswith("-2") == (largest_single_copy < len(data))
+    assert storage.stat(f"{bucket}/b").version.endswith("-2") == (part < len(data))
     assert storage.read(f"{bucket}/b") == data

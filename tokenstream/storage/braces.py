@@ -37,15 +37,20 @@ class _Group:
 def excess(pattern: str) -> str | None:
     """The limit that the pattern is over, in words. None when it is safe to expand."""
     groups = [_Group()]
+    strays = 0  # braceexpand pairs a "}" that closes nothing with the next "{".
     for token in _TOKEN.finditer(pattern):
         text, is_inside = token[0], len(groups) > 1
         if token[1]:
             if len(text) > _LONGEST_RANGE:
                 return f"{_LONGEST_RANGE} characters in a range"
             groups[-1].append(_range_size(*token.groups()), len(text) // 2)
+        elif text == "}" and not is_inside:
+            strays += 1
+        elif text == "{" and strays:
+            strays -= 1
         elif text == "{":
             groups.append(_Group())
-        elif text == "}" and is_inside:
+        elif text == "}":
             names, length = groups.pop().total()
             groups[-1].append(names, length)
         elif text == "," and is_inside:

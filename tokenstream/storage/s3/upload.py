@@ -19,17 +19,17 @@ if TYPE_CHECKING:
     from tokenstream.storage.s3.client import S3Client
 
 PART_SIZE = 16 * 2**20
-LARGEST_SINGLE_COPY = 5 * 10**9
-COPIED_PART_SIZE = 2**30
+COPIED_PART_SIZE = 256 * 2**20  # Servers allow 5 GB, but may stay silent past our time-out.
 _MOST_PARTS = 10_000
 _PARTS_IN_FLIGHT = 4
 _RESTARTS = 3
 SETTLE_SECONDS = 2.0
 
 
-def part_size(size: int) -> int:
+def part_size(size: int, usual: int | None = None) -> int:
     """R2 refuses an upload unless all its parts but the last are equal."""
-    return PART_SIZE * max(1, -(-size // (PART_SIZE * _MOST_PARTS)))
+    usual = usual or PART_SIZE
+    return usual * max(1, -(-size // (usual * _MOST_PARTS)))
 
 
 class Upload:
@@ -95,10 +95,10 @@ class Upload:
             answer = self._call("upload_part_copy", CopySource=source, CopySourceRange=span, **part)
             return answer.get("CopyPartResult", {})
 
-        if size <= LARGEST_SINGLE_COPY:
+        if size <= COPIED_PART_SIZE:
             self._retrier.run(copy_whole)
         else:
-            self._in_parts(copy_part, size, COPIED_PART_SIZE)
+            self._in_parts(copy_part, size, part_size(size, COPIED_PART_SIZE))
 
     def _in_parts(self, send_part: Callable[..., Any], size: int, length: int) -> None:
         for restarts_left in reversed(range(_RESTARTS)):
