@@ -226,6 +226,9 @@ class _Tracker(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._resuming, self.has_trained = False, False
+        if self._loader.rows and not self._cursor.steps_done():
+            # Lightning 2.4 would take a resume at step 0 for the epoch's end, and validate.
+            trainer.fit_loop.epoch_loop.restarting = False
         self._mark_trained(trainer)
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

@@ -51,15 +51,17 @@ def test_a_files_keys_do_not_depend_on_files_of_other_names(tmp_path, write):
     assert list(samples(write(folder))) == [f"{name}-000000000-xxhd94aaf10" for name in names]
 
 
-@pytest.mark.parametrize("shuffled", [False])
+@pytest.mark.parametrize("shuffled", [False, True])
 def test_a_rerun_keeps_no_work_with_the_keys_of_release_0_1(tmp_path, write, monkeypatch, shuffled):
     def stop_at_the_third(self, number, examples):
         if number == 2:
             raise KeyboardInterrupt
         return store(self, number, examples)
 
-    store, path = stages.Destination.write, write_lines(tmp_path / "a.jsonl", RECORDS)
-    options = {"shard_size": "8kB", "shuffle": shuffled}
+    # So long that both forms of key give the same number of tasks.
+    path = write_lines(tmp_path / "a.jsonl", [{"text": f"{n:02d}" * 500} for n in range(32)])
+    store = stages.Destination.write
+    options = {"shard_size": "4kB", "shuffle": shuffled}
     with monkeypatch.context() as patch:
         patch.setattr(tasks, "namings", lambda _: [Naming("a", "00000-a-", with_content=False)])
         patch.setattr(stages.Destination, "write", stop_at_the_third)

@@ -1,6 +1,5 @@
 """An output stays whole until its replacement is, whatever happens to the writer."""
 
-import json
 import shutil
 import signal
 import subprocess
@@ -84,6 +83,14 @@ def by_convert(sources):
     return run, keys_in
 
 
+def by_tokenize(sources):
+    def run(url, keys, **options):
+        records = [{"text": key} for key in keys]
+        ts.tokenize(records, url, tokenizer="bytes", workers=1, progress=False, **options)
+
+    return run, keys_in
+
+
 def by_repack(sources):
     for keys in (OLD, NEW):
         clips = [audio_sets.clip(f"{key}.flac", key, 0.1) for key in keys]
@@ -97,9 +104,6 @@ def by_repack(sources):
         ts.repack(url, num_shards=len(keys), workers=1, **source, **options)
 
     def read(url):
-        whole = stored(url)
-        if "tokenstream.unfinished" in whole:  # The marker names the folder of the whole set.
-            url = f"{url}/{json.loads(whole['tokenstream.unfinished'])['whole']}"
         return sorted(
             text for batch in ts.AudioDataset(url, batch_seconds=30) for text in batch.text
         )
@@ -113,7 +117,7 @@ def url(request, tmp_path):
     return f"{root}/out"
 
 
-@pytest.mark.parametrize("tool", [by_writer, by_convert, by_repack])
+@pytest.mark.parametrize("tool", [by_writer, by_tokenize, by_convert, by_repack])
 def test_a_kill_at_any_step_of_an_overwrite_leaves_one_whole_set(tool, url, tmp_path, monkeypatch):
     run, read = tool(tmp_path)
     run(url, NEW)
@@ -134,7 +138,7 @@ def test_a_kill_at_any_step_of_an_overwrite_leaves_one_whole_set(tool, url, tmp_
     assert 5 < old_count < len(found) - 5
 
 
-@pytest.mark.parametrize("tool", [by_convert, by_repack])
+@pytest.mark.parametrize("tool", [by_tokenize, by_convert, by_repack])
 def test_a_kill_at_any_step_of_a_first_run_needs_no_overwrite(tool, tmp_path, monkeypatch):
     (run, _), url = tool(tmp_path), f"{tmp_path}/out"
     states = states_during(lambda: run(url, NEW), url, monkeypatch)
@@ -196,6 +200,29 @@ def test_bad_input_to_a_tool_changes_nothing(tmp_path):
         with pytest.raises(ts.DataError):
             ts.convert(tmp_path / source, out, overwrite=True)
         assert (files(out), sorted(out.iterdir())) == before
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [('{"text": "a"}', {"columns": {"text": "txet"}}), ('{"text": "a"}\n{broken', {}), ("", {})],
+)
+def test_bad_input_to_tokenize_changes_nothing(tmp_path, content, options):
+    out = write(tmp_path / "out", OLD)
+    (tmp_path / "in.jsonl").write_text(content)
+    before = files(out)
+    with pytest.raises(ts.DataError):
+        ts.tokenize(tmp_path / "in.jsonl", out, tokenizer="bytes", overwrite=True, **options)
+    assert files(out) == before
+
+
+def test_a_glob_never_gives_part_of_a_set_in_mid_switch(tmp_path, monkeypatch):
+    url = write(f"{tmp_path}/out", OLD)
+    for state in states_during(lambda: write(url, NEW, overwrite=True), url, monkeypatch):
+        restore(url, state)
+        try:
+            assert keys_in(f"{url}/*.tar.zst") in (OLD, NEW)
+        except (ts.DataError, ts.NotFoundError):
+            assert keys_in(url) == NEW
 
 
 def test_bad_input_leaves_token_files_and_their_tars(tmp_path):

@@ -191,7 +191,8 @@ class _Lister:
         if not files:
             raise NotFoundError(f"No file matches {urls.redact(pattern)}. Check the pattern.")
         for folder in {urls.parent(file.url) for file in files}:
-            if not self._indexed(folder):
+            # A manifest lists none of the folder's own shards while it is being replaced.
+            if folder not in map(urls.parent, self._indexed(folder)):
                 self._refuse_unfinished(folder)
         items = [self._indexed(urls.parent(file.url)).get(file.url, file) for file in files]
         return Listing(items, growing=True)

@@ -28,6 +28,10 @@ def key_with_content(numbered_key: str, content_hash: int) -> str:
     return f"{numbered_key}-xxh{content_hash:08x}"
 
 
+def key_without_content(key: str) -> str:
+    return key.rpartition("-")[0] if _CONTENT_IN_KEY.search(key) else key
+
+
 def split_group(key: str, meta: Mapping[str, Any]) -> object:
     """What a split keeps together by default: a video, equal content, or else the sample alone."""
     content = _CONTENT_IN_KEY.search(key) if "-xxh" in key else None

@@ -5,7 +5,7 @@ asked to do. The manifest is made from the results in task order, so it does not
 worker ran what, or on how many runs it took.
 
     job = Job(storage, url, fan_out)
-    with job.exclusive(), job.writing(digest_of_options, overwrite=overwrite) as place:
+    with job.exclusive(), job.claiming(digest_of_options, overwrite=overwrite) as place:
         results = job.run("convert", partial(write_shards, place), tasks)
         job.finish([shard for result in results for shard in result["shards"]], info)
 """
@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 
 from tokenstream.errors import NotFoundError, StorageError
 from tokenstream.formats.index.manifest import (
-    MANIFEST_NAME,
     Manifest,
     ShardEntry,
     digest,
@@ -75,16 +74,6 @@ class Job:
     def missing_from(self, manifest: Manifest) -> list[str]:
         """The manifest's files that are gone, or have another size."""
         return _missing({"shards": manifest.shards}, self.folder.root.sizes())
-
-    @contextmanager
-    def writing(self, identity: str, *, overwrite: bool) -> Iterator[None]:
-        """`claiming`, for tasks that write to `url` itself. What is there is removed first."""
-        root = self.folder.root
-        if overwrite and root.marked("job") != identity:
-            root.remove([MANIFEST_NAME])
-            root.remove(root.own_files())
-        with self.claiming(identity, overwrite=overwrite, extend=overwrite):
-            yield
 
     @contextmanager
     def claiming(self, identity: str, *, overwrite: bool, extend: bool = False) -> Iterator[Place]:

@@ -116,6 +116,10 @@ def _corpora_in(storage: Storage, files: list[FileInfo]) -> list[Corpus]:
     """One for each folder that holds tars and their manifests, such as NeMo's bucket folders."""
     for file in files:
         if urls.name(file.url) == MARKER_NAME:
+            if stage := _whole_stage(storage, file.url):
+                inside = urls.parent(file.url) + "/"
+                others = [other for other in files if not other.url.startswith(inside)]
+                return _corpora_in(storage, others + expand.below(storage, stage))
             list_folder(storage, urls.parent(file.url))  # Raises for an unfinished one.
     tars, manifests = defaultdict(list), defaultdict(list)
     for url in _urls_of_kind(files, _TAR):
@@ -149,6 +153,12 @@ def _corpora_in(storage: Storage, files: list[FileInfo]) -> list[Corpus]:
             "Add its manifest, or name the sets to read with input_cfg=."
         )
     return corpora
+
+
+def _whole_stage(storage: Storage, marker: str) -> str | None:
+    """The hidden folder that holds a repacked set while it takes the place of another."""
+    found = re.search(rb'"whole": "(\.[\w-]+)"', storage.read(marker))
+    return urls.join(urls.parent(marker), found[1].decode()) if found else None
 
 
 def find_files(storage: Storage, corpus: Corpus) -> CorpusFiles:

@@ -25,7 +25,7 @@ _SEGMENT_SUFFIX = re.compile(r"-sub\d+(?=(\.\w+)?$)")
 _SIDES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 _CHANNEL_FIELDS = ("channel", "channel_id")
 _MOST_CHANNELS = 64
-_LAST_NUMBER = re.compile(r"(\d+)\D*$")
+_LAST_NUMBER = re.compile(r"(\d{1,18})\D*$")
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from tokenstream.formats.tar import RECORD
 DTYPE = re.compile(r"bf16|\|[biu]1|[<>]([iu][248]|f(2|4|8|16)|c(8|16|32))")
 
 _CHECKSUM = re.compile(r"[0-9a-f]{16}")
-_CHECKSUMS = re.compile(r"([0-9a-f]{16} )*+")
+_HEX_DIGITS = re.compile(r"[0-9a-f]*")
 _LEAVES_FOLDER = re.compile(r"^/|^$|(^|/)\.\.(/|$)|://")
 # Python holds a file name's undecodable bytes as U+DC80 to U+DCFF. Other surrogates name nothing.
 _IN_NO_NAME = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
@@ -101,8 +101,8 @@ def _check_runs(runs: Any, what: str) -> None:
     need(
         len(checksums) == count
         and set(map(type, checksums)) <= {str}
-        and len(joined := " ".join([*checksums, ""])) == 17 * count
-        and _CHECKSUMS.fullmatch(joined),
+        and set(map(len, checksums)) <= {16}
+        and _HEX_DIGITS.fullmatch("".join(checksums)),
         "'checksum' is not a checksum for each run",
     )
     limits.RUN.check(max(runs["size"] + runs["payload"], default=0), what)

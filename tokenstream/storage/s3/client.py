@@ -66,7 +66,7 @@ class S3Client:
             "amazonaws.com" in self._host
             or bucket.endswith(_DIRECTORY_BUCKET)
             or fs.s3_additional_kwargs
-            or fs.requester_pays
+            or fs.req_kw  # requester_pays, which older s3fs does not keep
             or "verify" in self._options.get("client_kwargs", {})
             or {"proxies", "client_cert"} & set(fs.config_kwargs)
         )

@@ -103,7 +103,7 @@ def tokenize(
     storage = Storage(storage_options)
     fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
     job = Job(storage, urls.normalize(out), fan_out)
-    destination = Destination(storage, job.url, format, check_options(format, shard_size))
+    shard_bytes = check_options(format, shard_size)
     reading = read_options(
         columns=columns,
         meta=meta,
@@ -131,7 +131,7 @@ def tokenize(
         "on_error": on_error,
         "shuffle": shuffle and {"seed": order},
         "format": format,
-        "shard_size": destination.shard_size,
+        "shard_size": shard_bytes,
     }
     # Named only when given, so that a data set whose note lacks them is still up to date.
     if learn != "all":
@@ -139,12 +139,13 @@ def tokenize(
     if template_arguments:
         options["chat_template_kwargs"] = template_arguments
 
-    if manifest := _up_to_date(job, source, options, overwrite):
+    if job.is_idle() and (manifest := _up_to_date(job, source, options, overwrite)):
         return _summary(job.url, manifest, up_to_date=True)
     with job.exclusive():
         if manifest := _up_to_date(job, source, options, overwrite):
             return _summary(job.url, manifest, up_to_date=True)
-        with job.writing(digest(options), overwrite=overwrite):
+        with job.claiming(digest(options), overwrite=overwrite) as place:
+            destination = Destination(place, format, shard_bytes)
             maker = ExampleMaker(
                 loaded, template, reading, skip_bad=on_error == "skip", learn_last=learn == "last"
             )

@@ -14,6 +14,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 import xxhash
 
+from tokenstream.formats import layouts
 from tokenstream.formats.compression import compress_frame, decompress_stream
 from tokenstream.formats.samples.encode import narrow_tokens
 from tokenstream.runtime.threads import prefetch_map
@@ -90,7 +91,7 @@ def _packed(example: Example, seed: int) -> bytes:
     key, ids, mask, meta = example
     key_and_meta = json.dumps([key, meta]).encode()
     ids = narrow_tokens(ids, key)
-    order = xxhash.xxh3_64_intdigest(f"{seed} {key}".encode())
+    order = xxhash.xxh3_64_intdigest(f"{seed} {layouts.key_without_content(key)}".encode())
     head = _HEAD.pack(order, len(key_and_meta), len(ids), ids.itemsize, mask is not None)
     return b"".join([head, key_and_meta, ids.tobytes(), b"" if mask is None else mask.tobytes()])
 

@@ -8,11 +8,12 @@ from tokenstream.errors import DamagedError
 from tokenstream.formats.index.manifest import ShardEntry, digest
 from tokenstream.formats.samples.encode import encode_tokens
 from tokenstream.runtime.progress import progress_bar
-from tokenstream.storage import Storage, urls
+from tokenstream.storage import urls
 from tokenstream.text.examples import Example, ExampleCounts, ExampleMaker
 from tokenstream.tools.tokenize import shuffle
 from tokenstream.tools.tokenize.tasks import FileInput, Files, Parcel, RecordInput, task_size
 from tokenstream.writers.jobs import Job, Result, Task
+from tokenstream.writers.place import Place
 from tokenstream.writers.series import ShardSeries
 
 _MOST_SORTED_BYTES = 256_000_000
@@ -20,19 +21,19 @@ _MOST_SORTED_BYTES = 256_000_000
 
 @dataclass(frozen=True)
 class Destination:
-    storage: Storage
-    url: str
+    place: Place
     format: str
     shard_size: int
 
     def write(self, task_number: int, examples: Iterable[Example]) -> list[ShardEntry]:
         series = ShardSeries(
-            self.storage,
-            self.url,
+            self.place.storage,
+            self.place.url,
             # These names sort in the data set's order.
             lambda number: f"shard-{task_number:05d}-{number:03d}.{self.format}",
             format=self.format,
             shard_size=self.shard_size,
+            guard=self.place.owner.check,
         )
         with series:
             for key, ids, mask, meta in examples:
@@ -68,7 +69,7 @@ def write_shards(
     shards = [shard for result in results for shard in result.get("shards", [])]
     if (stored := sum(sum(shard["runs"]["samples"]) for shard in shards)) != tally.samples:
         raise DamagedError(
-            f"{urls.redact(destination.url)} got {stored:,} of {tally.samples:,} samples, since "
+            f"{urls.redact(job.url)} got {stored:,} of {tally.samples:,} samples, since "
             "its scratch files were altered. Remove the folder and run again."
         )
     return shards, tally
@@ -77,11 +78,15 @@ def write_shards(
 def _shuffle(
     job: Job, spilled: list[Result], destination: Destination, inputs: str, progress: bool
 ) -> list[Result]:
-    files = [urls.join(destination.url, name) for result in spilled for name in result["scratch"]]
+    files = [
+        urls.join(destination.place.url, name) for result in spilled for name in result["scratch"]
+    ]
     memory = sum(result["memory"] for result in spilled)
     task_memory = task_size(memory, min(destination.shard_size, _MOST_SORTED_BYTES))
     ranges = shuffle.bin_ranges(memory, task_memory)
-    tasks = [Task(bins, digest([inputs, bins]), 1) for bins in ranges]
+    # With what was spilled, so that a rerun that made other keys or tokens sorts them again.
+    source = digest([inputs, spilled])
+    tasks = [Task(bins, digest([source, bins]), 1) for bins in ranges]
     with progress_bar("Shuffling", len(tasks), show=progress) as advance:
         return job.run("shuffle", partial(_sort, destination, files), tasks, advance)
 
@@ -94,13 +99,17 @@ def _tokenize(
     work: Files | Parcel,
 ) -> Result:
     tally = ExampleCounts()
-    examples = maker.examples(work.records(destination.storage, maker.options), tally)
+    examples = maker.examples(work.records(destination.place.storage, maker.options), tally)
     if seed is None:
         result: Result = {"shards": destination.write(number, examples)}
     else:
-        result = shuffle.spill(examples, destination.storage, destination.url, number, seed)
+        result = shuffle.spill(
+            examples, destination.place.storage, destination.place.url, number, seed
+        )
     return {**result, "tally": asdict(tally)}
 
 
 def _sort(destination: Destination, files: list[str], number: int, bins: tuple[int, int]) -> Result:
-    return {"shards": destination.write(number, shuffle.gather(destination.storage, files, bins))}
+    return {
+        "shards": destination.write(number, shuffle.gather(destination.place.storage, files, bins))
+    }
