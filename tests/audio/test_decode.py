@@ -112,6 +112,26 @@ def test_a_codec_whose_header_is_not_read_is_measured():
     assert measure(io.BytesIO(data)) == 1
 
 
+@pytest.mark.parametrize("subtype", ["VORBIS", "OPUS"])
+@pytest.mark.parametrize("order", [(0, 1), (0, 0, 1)])
+def test_ogg_files_that_were_joined_are_all_read(subtype, order):
+    files = [encode(tone(RATE, seconds), "OGG", subtype=subtype) for seconds in (1, 0.5)]
+    data = b"".join(files[n] for n in order)
+    expected = np.concatenate([decode(files[n], RATE, 0, None) for n in order])
+    assert header_duration(data) == len(expected) / RATE == len(order) - 0.5
+    assert np.array_equal(decode(data, RATE, 0, None), expected)
+    assert np.array_equal(decode(data, RATE, 0.75, 0.5), expected[3 * RATE // 4 :][: RATE // 2])
+    with pytest.raises(ts.DamagedError, match="several Ogg files"):
+        decode(data + encode(tone(2 * RATE), "OGG", 2 * RATE, subtype=subtype), RATE, 0, None)
+
+
+def test_a_seam_far_into_an_ogg_file_is_found(monkeypatch):
+    monkeypatch.setattr("tokenstream.formats.audio.xiph._SEAM_WITHIN_BYTES", 10_000)
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, 40 * RATE)
+    first, second = (encode(noise, "OGG", subtype="VORBIS") for _ in range(2))
+    assert (header_duration(first), header_duration(first + second)) == (40, 80)
+
+
 def test_a_chunk_or_a_tag_after_a_wav_is_not_audio():
     data = encode(samples_of("x", 0.5), "WAV")
     for after in (b"LIST\0\x10\0\0" + b"x" * 4096, b"ID3" + b"x" * 4096, bytes(4096)):

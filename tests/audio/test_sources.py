@@ -16,6 +16,7 @@ import yaml
 import tokenstream as ts
 from tests.support import audio_sets
 from tests.support.audio_sets import RATE, item, paired_texts, texts
+from tokenstream.audio.nemo.manifest import shard_number
 
 
 def read(source=None, **options):
@@ -540,3 +541,8 @@ def test_real_sequential_shards(real_data):
     found = audio_sets.clips_of(ts.AudioDataset(folder))
     assert len(found) == len(dict(found)) == 6
     assert all(np.array_equal(samples, expected[text]) for text, samples in found)
+
+
+def test_a_shard_number_of_any_length_is_read_as_its_last_digits():
+    assert shard_number(f"audio_{'0' * 4998}12.tar") == 12
+    assert shard_number(f"audio_{'9' * 5000}.tar") == 10**18 - 1

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tokenstream as ts
-from tests.support.audio_sets import clip, write_lines, write_tar
+from tests.support.audio_sets import RATE, clip, paired_texts, write_lines, write_tar
 from tests.support.layouts import COMPRESSIONS, add_shard, npz, packed, put, sampled, tar
 
 
@@ -53,6 +53,24 @@ def test_the_tools_take_clips_with_dots_in_their_names(tmp_path):
     assert ts.index(tmp_path).samples == ts.verify(tmp_path).samples == 3
     data = ts.AudioDataset(manifest=manifest, tars=path, batch_seconds=2)
     assert sorted(text for batch in data for text in batch.text) == sorted(names)
+
+
+@pytest.mark.parametrize("stems", [("talk_0.5", "talk_0.9", "x"), ("talk_0.5", "x", "talk_0.9")])
+def test_clips_with_dots_keep_their_texts_through_convert(tmp_path, stems):
+    members = {}
+    for stem in stems:
+        members |= {f"{stem}.flac": clip(stem, stem)[1], f"{stem}.txt": stem.encode()}
+    path = write_tar(tmp_path / "in/a.tar", members)
+    ts.convert(path, tmp_path / "out")
+    for source in (path, tmp_path / "out"):
+        assert members == {
+            f"{sample['__key__']}.{name}": value
+            for sample in ts.SampleDataset(source, decode=False)
+            for name, value in sample.items()
+            if not name.startswith("__")
+        }
+        data = ts.AudioDataset(source, batch_seconds=2, sample_rate=RATE)
+        assert sorted(paired_texts(data)) == sorted(stems)
 
 
 @pytest.mark.parametrize("format", ["tar", "tar.zst"])

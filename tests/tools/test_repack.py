@@ -421,3 +421,21 @@ def test_real_an4_is_repacked(real_data, tmp_path):
     found = check_suits_nemo(tmp_path / "six")
     assert [line["offset"] for line, _ in found] == [0.5, 0.4, 0, 0, 0, 0]
     assert found[0][1] == found[1][1]
+
+
+def test_clips_whose_headers_give_no_length_are_measured(tmp_path):
+    samples = audio_sets.samples_of("x", 1.0)
+    piped = bytearray(audio_sets.encode(samples))
+    piped[21:26] = bytes([piped[21] & 0xF0]) + bytes(4)
+    clips = {
+        "piped.flac": bytes(piped),
+        "lossless.caf": audio_sets.encode(samples, "CAF", subtype="ALAC_16"),
+        "rare.voc": audio_sets.encode(samples, "VOC"),
+    }
+    audio_sets.write_tar(tmp_path / "audio_0.tar", clips)
+    lines = [{"audio_filepath": name, "text": name} for name in clips]
+    audio_sets.write_lines(tmp_path / "tarred_audio_manifest.json", lines)
+    repack(tmp_path, tmp_path / "out", num_shards=1)
+    found = check_suits_nemo(tmp_path / "out")
+    assert {line["text"]: data for line, data in found} == clips
+    assert [line["duration"] for line, _ in found] == [1, 1, 1]

@@ -92,6 +92,8 @@ def decode(
 def _opened(source: IO[bytes]) -> Iterator[Any]:
     soundfile = require("soundfile", "audio")
     try:
+        if parts := audio.joined_parts(source):
+            source = _as_one_file(parts, soundfile)
         with _forward_reader()(audio.with_true_length(source), "r") as file:
             if file.samplerate > HIGHEST_RATE:
                 raise DamagedError(
@@ -102,6 +104,23 @@ def _opened(source: IO[bytes]) -> Iterator[Any]:
     except soundfile.SoundFileError as error:
         cause = str(getattr(error, "error_string", error)).removeprefix("Error : ").rstrip(". ")
         raise DamagedError(f"the audio does not decode ({cause or 'no cause given'})") from None
+
+
+def _as_one_file(parts: list[bytes], soundfile: Any) -> IO[bytes]:
+    with _opened(io.BytesIO(parts[0])) as first:
+        form = first.samplerate, first.channels
+    joined = io.BytesIO()
+    with soundfile.SoundFile(joined, "w", *form, subtype="FLOAT", format="W64") as whole:
+        for part in parts:
+            with _opened(io.BytesIO(part)) as file:
+                if (file.samplerate, file.channels) != form:
+                    raise DamagedError(
+                        "the audio is several Ogg files joined into one, and they differ in "
+                        "sample rate or channels. Encode it again as one file"
+                    )
+                for block in _blocks(file):
+                    whole.write(block)
+    return joined
 
 
 def _blocks(file: Any, most: int = _UNKNOWN_FRAMES) -> Iterator[Samples]:

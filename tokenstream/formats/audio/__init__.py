@@ -77,6 +77,13 @@ def with_true_length(file: IO[bytes]) -> IO[bytes]:
     return io.BytesIO(data)
 
 
+def joined_parts(file: IO[bytes]) -> list[bytes]:
+    """The files within Ogg that was joined end to end, of which a decoder would read the first."""
+    kind, start = _kind_and_start(file)
+    is_ogg = kind in ("ogg", "opus")
+    return xiph.joined_parts(file, start, file.seek(0, io.SEEK_END)) if is_ogg else []
+
+
 def _kind_and_start(file: IO[bytes]) -> tuple[str | None, int]:
     head = read_at(file, 0, _HEAD_BYTES)
     if start := id3_size(head):  # Tags come before flac too.

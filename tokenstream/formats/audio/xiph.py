@@ -1,7 +1,10 @@
 """The length of flac, and of Vorbis and Opus in Ogg."""
 
+import io
+import re
 import struct
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import IO
 
 from tokenstream.formats.audio.length import Length, read_at
@@ -11,6 +14,8 @@ _LARGEST_PAGE = 65_307
 _OPUS_RATES = (8000, 12_000, 16_000, 24_000, 48_000)
 _OPUS_CLOCK = 48_000
 _LONGEST_PAGE_SECONDS = 10
+_FIRST_PAGE, _LATER_PAGE = b"OggS\0\2", re.compile(b"OggS\0[\0\1\4\5]")
+_SEAM_WITHIN_BYTES = 4 << 20
 
 
 def flac(file: IO[bytes], start: int, end: int) -> Length | None:
@@ -21,6 +26,41 @@ def flac(file: IO[bytes], start: int, end: int) -> Length | None:
 
 
 def ogg(file: IO[bytes], start: int, end: int) -> Length | None:
+    if not (parts := joined_parts(file, start, end)):
+        return _one_ogg(file, start, end)
+    lengths = [found for part in parts if (found := _one_ogg(io.BytesIO(part), 0, len(part)))]
+    if len(lengths) < len(parts):
+        return None
+    rate = lengths[0].rate
+    return Length(sum(length.frames * rate // length.rate for length in lengths), rate)
+
+
+def joined_parts(file: IO[bytes], start: int, end: int) -> list[bytes]:
+    """The Ogg files that were joined end to end to make this one. Empty if it is only one.
+
+    A long file is read through only if its last page is of a stream that its start lacks.
+    """
+    data = read_at(file, start, _SEAM_WITHIN_BYTES)
+    if start + len(data) < end:
+        tail = read_at(file, end - _LARGEST_PAGE, _LARGEST_PAGE)
+        last_stream = tail.rpartition(b"OggS\0")[2][9:13]
+        if _seams(data) or last_stream not in data[:_LARGEST_PAGE]:
+            data = read_at(file, start, end - start)
+    seams = _seams(data)
+    return [data[a:b] for a, b in pairwise([0, *seams, len(data)])] if seams else []
+
+
+def _seams(data: bytes) -> list[int]:
+    """Where a first page follows a later one. Streams that play together all begin at the start."""
+    seams, at = [], 0
+    while later := _LATER_PAGE.search(data, at):
+        if (at := data.find(_FIRST_PAGE, later.end())) < 0:
+            break
+        seams.append(at)
+    return seams
+
+
+def _one_ogg(file: IO[bytes], start: int, end: int) -> Length | None:
     head = read_at(file, start, 4 * _LARGEST_PAGE)
     _, _, stream, segments = _PAGE.unpack_from(head)
     packet = head[_PAGE.size + segments :]

@@ -10,6 +10,7 @@ from typing import IO, NamedTuple
 
 import xxhash
 
+from tokenstream.audio.decode import measure
 from tokenstream.errors import DamagedError, NotFoundError
 from tokenstream.formats import audio, compression, tar
 from tokenstream.formats.chunks import ChunkReader
@@ -122,7 +123,7 @@ def _loose(storage: Storage, url: str) -> Recording:
 def _probe(name: str, offset: int, size: int, file: IO[bytes] | None) -> Recording:
     if not size or file is None:
         return Recording(name, offset, size, None, None, "the file is empty")
-    extension, seconds = audio.true_extension(file), audio.header_duration(file)
+    extension, seconds = audio.true_extension(file), _seconds(file)
     stated = name.rpartition(".")[2].lower()
     if extension is None and seconds is not None and stated.isascii() and stated.isalnum():
         extension = stated
@@ -134,6 +135,13 @@ def _probe(name: str, offset: int, size: int, file: IO[bytes] | None) -> Recordi
     file.seek(max(0, size - _FINGERPRINT_BYTES) // 2)  # Both ends are often silence.
     fingerprint = xxhash.xxh3_64_intdigest(file.read(_FINGERPRINT_BYTES), seed=size)
     return Recording(name, offset, size, extension, seconds, fault, fingerprint)
+
+
+def _seconds(file: IO[bytes]) -> float | None:
+    try:
+        return measure(file)
+    except ImportError:  # Copying needs no decoder, where the manifest has the duration.
+        return None
 
 
 def tar_size(copies: Sequence[Copy]) -> int:
