@@ -86,6 +86,21 @@ def test_verify_compares_each_table_with_the_shard(tmp_path, compression, lie):
     assert "is wrong about" in ts.verify(tmp_path).damaged[str(path)]
 
 
+@pytest.mark.parametrize("compression", COMPRESSIONS)
+def test_the_quick_check_finds_a_changed_byte_but_parses_no_sample(tmp_path, compression):
+    members = {"a.npz": npz(tokens=[1]), "b.npz": npz(tokens=[2, 2])}
+    path = put(tmp_path / "a.tar", COMPRESSIONS[compression](tar(members)))
+    ts.index(tmp_path)
+    rewrite_table(tmp_path, lambda columns: {"keys": json_array(["b", "a"])})
+    assert not ts.verify(tmp_path).ok
+    assert ts.verify(tmp_path, checksums_only=True).samples == 2
+    assert CliRunner().invoke(app, ["verify", str(tmp_path), "--checksums-only"]).exit_code == 0
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    assert list(ts.verify(tmp_path, checksums_only=True).damaged) == [str(path)]
+
+
 def test_verify_finds_samples_that_the_index_leaves_out(tmp_path):
     whole = put(tmp_path / "whole/a.tar", tar({"a.txt": b"1", "b.txt": b"2"})).read_bytes()
     path = put(tmp_path / "set/a.tar", tar({"a.txt": b"1"}))

@@ -27,7 +27,9 @@ from tokenstream.storage import Storage, urls
 _CHUNK_SIZE = 1 << 20
 
 
-def audit(storage: Storage, shard: Shard, index_file: bytes) -> list[RunTable]:
+def audit(
+    storage: Storage, shard: Shard, index_file: bytes, *, checksums_only: bool = False
+) -> list[RunTable]:
     """The shard's tables. Raises DamagedError unless they and the checksums fit its bytes."""
     entry, label = shard.entry, urls.redact(shard.url)
     frames = [index_file[start:end] for start, end in table_ranges(entry)]
@@ -38,6 +40,9 @@ def audit(storage: Storage, shard: Shard, index_file: bytes) -> list[RunTable]:
             kind, chunks = compression.sniff(stored, label)
             covered = compression.decompress_stream(chunks, kind, label)
         covered = checked_runs(covered, entry, label)
+        if checksums_only and tables:  # With no run, it has no checksum.
+            deque(covered, maxlen=0)
+            return tables
         try:
             content = _Content(shard, _with_tables_checked(covered, shard, frames))
             for number, table in enumerate(tables):

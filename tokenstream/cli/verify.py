@@ -13,6 +13,9 @@ def verify(
     sources: Annotated[
         list[str], typer.Argument(metavar="URL...", help="Data sets, folders, shards or patterns.")
     ],
+    checksums_only: Annotated[
+        bool, typer.Option("--checksums-only", help="Quicker: do not parse indexed samples.")
+    ] = False,
     workers: Workers = None,
     cluster: Cluster = None,
     quiet: Quiet = False,
@@ -24,6 +27,7 @@ def verify(
 
     report = ts.verify(
         sources,
+        checksums_only=checksums_only,
         workers=workers,
         cluster=cluster,
         progress=not quiet,

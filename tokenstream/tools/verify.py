@@ -61,10 +61,12 @@ class _Verdict(NamedTuple):
 class _Journal:
     """The shards that an unfinished check found whole, kept in this machine's cache."""
 
-    def __init__(self, storage: Storage, items: list[Shard | FileInfo]) -> None:
+    def __init__(
+        self, storage: Storage, items: list[Shard | FileInfo], checksums_only: bool
+    ) -> None:
         files = list(prefetch_map(storage.stat, [item.url for item in items], threads=8))
         indexes = [item.entry["index"] for item in items if isinstance(item, Shard)]
-        self._path = derived.path(f"checks/{digest([files, indexes])}")
+        self._path = derived.path(f"checks/{digest([files, indexes, checksums_only])}")
 
     def earlier(self) -> dict[int, _Verdict]:
         with suppress(OSError, ValueError):
@@ -93,6 +95,7 @@ def _journal_entry(line: str) -> tuple[int, _Verdict]:
 def verify(
     source: Location | Source,
     *,
+    checksums_only: bool = False,
     workers: int | None = None,
     executor: Executor | None = None,
     cluster: str | None = None,
@@ -103,6 +106,10 @@ def verify(
 
     A damaged shard is reported, not raised. A damaged manifest, or storage that fails, raises.
     An interrupted check is continued if it is run again within a day, on unchanged files.
+
+    Args:
+        checksums_only: Do not parse the samples of indexed shards. That is much quicker, and finds
+            every changed byte, but not an index that was wrong from the start.
     """
     fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
     spec = source_spec(source, storage_options)
@@ -117,12 +124,12 @@ def verify(
     to_read = listed if is_elsewhere else [*listed, *unlisted]
     items = list({item.url: item for item in to_read}.values())
     size = sum(map(stored_size, items))
-    journal = _Journal(storage, items)
+    journal = _Journal(storage, items, checksums_only)
     verdicts = journal.earlier()
     left = [number for number in range(len(items)) if number not in verdicts]
     if verdicts:
         _log.warning("Continuing an interrupted check, which found %d shards whole", len(verdicts))
-    task, tasks = partial(_verify, storage), [items[number] for number in left]
+    task, tasks = partial(_verify, storage, checksums_only), [items[number] for number in left]
     with (
         progress_bar("Verifying", sum(map(stored_size, tasks)), show=progress) as advance,
         closing(suited_to(items, fan_out).map(task, tasks)) as done,
@@ -146,9 +153,11 @@ def verify(
     )
 
 
-def _verify(storage: Storage, item: Shard | FileInfo) -> _Verdict:
+def _verify(storage: Storage, checksums_only: bool, item: Shard | FileInfo) -> _Verdict:
     def attempt() -> _Verdict:
-        return _indexed(storage, item) if isinstance(item, Shard) else _foreign(storage, item)
+        if isinstance(item, Shard):
+            return _indexed(storage, item, checksums_only)
+        return _foreign(storage, item)
 
     try:
         return refetch_on_damage(item.url, attempt, tries=_TRIES)
@@ -160,7 +169,7 @@ def _verify(storage: Storage, item: Shard | FileInfo) -> _Verdict:
         return _Verdict(0, damage=str(error), is_unsupported=True)
 
 
-def _indexed(storage: Storage, shard: Shard) -> _Verdict:
+def _indexed(storage: Storage, shard: Shard, checksums_only: bool) -> _Verdict:
     entry, label = shard.entry, urls.redact(shard.url)
     if (file := storage.stat(shard.url)) is None:
         raise NotFoundError(f"The shard {label} is missing. Restore it from a copy.")
@@ -169,7 +178,8 @@ def _indexed(storage: Storage, shard: Shard) -> _Verdict:
             f"The shard {label} has {file.size:,} bytes, and its index says {entry['size']:,}: it "
             "was cut short or replaced. Restore it from a copy."
         )
-    tables = audit(storage, shard, RunReader(storage).index_file(shard))
+    index_file = RunReader(storage).index_file(shard)
+    tables = audit(storage, shard, index_file, checksums_only=checksums_only)
     return _Verdict(sum(entry["runs"]["samples"]), videos.video_starts(tables))
 
 
