@@ -106,17 +106,18 @@ def test_an_untrusted_certificate_is_not_retried(flaky):
 
 
 HUB_USER = """
-from tokenstream.errors import StorageError
+from tokenstream import NotFoundError, inspect
 from tokenstream.storage import Storage
 
 storage = Storage()
 print(storage.read_range("hf://datasets/me/open/a", 10, 14))
 print(storage.stat("hf://datasets/me/open/absent"))
-for operation in (storage.read, storage.stat, storage.list):
+calls = [(call, "closed/a") for call in (storage.read, storage.stat, storage.list, inspect)]
+for call, path in [(storage.read, "open/absent"), (inspect, "open/absent.tar"), *calls]:
     try:
-        print(operation("hf://datasets/me/closed/a"))
-    except StorageError as error:
-        print(type(error).__name__, error)
+        print(call(f"hf://datasets/me/{path}"))
+    except NotFoundError as error:
+        print("not found:", error)
 """
 
 
@@ -127,6 +128,10 @@ def test_the_hub_is_asked_for_exact_ranges_and_its_hint_is_kept(serve, noise, tm
         path = urlsplit(request.path).path
         if "me/open" not in path:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
+        if "/paths-info/" in path:
+            return 200, {}, b"[]"
+        if "absent" in path:
+            return 404, {"X-Error-Code": "EntryNotFound"}, b""
         if "/resolve/" in path:
             ranges.append(request.headers["Range"])
             first, last = map(int, ranges[-1].removeprefix("bytes=").split("-"))
@@ -139,7 +144,8 @@ def test_the_hub_is_asked_for_exact_ranges_and_its_hint_is_kept(serve, noise, tm
     variables |= {"HF_ENDPOINT": serve(answering(hub)), "HF_HOME": str(tmp_path)}
     variables.pop("TRANSFORMERS_OFFLINE", None)
     output = subprocess.check_output([sys.executable, "-c", HUB_USER], env=variables, text=True)
-    read, absent, *refusals = output.splitlines()
+    read, absent, no_file, no_shard, *refusals = output.splitlines()
     assert (read, absent, ranges) == (str(data[10:14]), "None", ["bytes=10-13"])
-    assert len(refusals) == 3
-    assert all(re.match("StorageError .*private.*authenticated", line) for line in refusals)
+    assert no_file.startswith("not found:") and no_shard.startswith("not found:")
+    assert len(refusals) == 4
+    assert all(re.match("not found: .*private.*authenticated", line) for line in refusals)

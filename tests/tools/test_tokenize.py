@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -292,5 +293,19 @@ def test_the_manifests_note_and_the_shuffled_order_stay_as_released(tmp_path):
     """A change to either would make every finished data set look out of date."""
     golden = json.loads((GOLDEN / "tokenize.json").read_text())
     ts.tokenize(golden["records"], tmp_path, tokenizer="bytes", shuffle=True, seed=7)
-    assert manifest(tmp_path)["info"] == golden["info"] | {"order": 2}
+    assert manifest(tmp_path)["info"] == golden["info"] | {"order": 2, "shuffled": True}
     assert list(samples(tmp_path)) == golden["keys"]
+
+
+def test_a_set_of_the_first_release_is_up_to_date_whatever_columns_it_passed_over(tmp_path, caplog):
+    golden = GOLDEN / "tokenize_unread_columns"
+    records = json.loads((golden / "records.json").read_text())
+    out = shutil.copytree(golden / "set", tmp_path / "set")
+    options = {"tokenizer": "bytes", "chat_template": "plain"}
+    assert ts.tokenize(iter(records), out, **options).up_to_date
+    assert "kept as release 0.1 wrote it" in caplog.text
+    with pytest.raises(ts.ExistsError, match="other inputs"):
+        ts.tokenize(records[1:], out, **options)
+    assert not ts.tokenize(records, out, overwrite=True, **options).up_to_date
+    with pytest.raises(ts.ExistsError, match="other inputs"):
+        ts.tokenize([record | {"label": True} for record in records], out, **options)

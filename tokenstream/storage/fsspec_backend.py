@@ -12,7 +12,7 @@ from fsspec.caching import BaseCache, ReadAheadCache
 from tokenstream.errors import ExistsError, NotFoundError, TokenstreamError
 from tokenstream.storage import urls
 from tokenstream.storage.backend import Backend, FileInfo, Reply, is_partial, partial_name
-from tokenstream.storage.filesystems.errors import failure
+from tokenstream.storage.filesystems.errors import NoRepositoryError, failure
 from tokenstream.storage.retry import Retrier
 
 T = TypeVar("T")
@@ -50,6 +50,8 @@ class FsspecBackend(Backend):
 
         try:
             return retrier.run(lambda: self._call(url, retrier, describe))
+        except NoRepositoryError:
+            raise
         except NotFoundError:
             return None
 
@@ -65,6 +67,8 @@ class FsspecBackend(Backend):
 
         try:
             return retrier.run(lambda: self._call(url, retrier, find))
+        except NoRepositoryError:
+            raise
         except NotFoundError:
             return []
 

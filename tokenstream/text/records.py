@@ -112,6 +112,12 @@ def columns_in_use(names: Iterable[Any], named: Iterable[str]) -> list[Any]:
     return [name for name in names if folded(name) in known or _may_be_false_label(name, names)]
 
 
+def unread_by_first_release(names: Iterable[Any], named: Iterable[str]) -> list[Any]:
+    """Those of `names` that release 0.1 passed over, and that `columns_in_use` may give."""
+    later = {*_OPTIONAL["label"], *_OPTIONAL["chat_template_kwargs"]} - set(map(folded, named))
+    return [name for name in names if folded(name) in later]
+
+
 def _may_be_false_label(name: Any, names: Iterable[Any]) -> bool:
     """No other label has any effect, so no other makes one input differ from another."""
     if folded(name) not in _OPTIONAL["label"]:

@@ -24,6 +24,10 @@ _NO_REPOSITORY = {"RepositoryNotFoundError", "RevisionNotFoundError", "BucketNot
 _MOST_CAUSES = 8
 
 
+class NoRepositoryError(NotFoundError):
+    """It may only be private, so it is never reported as an absent file or an empty folder."""
+
+
 def failure(
     error: Exception, url: str, action: str, options: Mapping[str, Any], *, opened: bool
 ) -> Exception:
@@ -31,7 +35,9 @@ def failure(
     causes = _causes(error)
     kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
     reason = urls.scrub(f"{type(error).__name__}: {error}", options)
-    if _means_absence(error, url, opened) and not kinds & _NO_REPOSITORY:
+    if kinds & _NO_REPOSITORY:
+        return NoRepositoryError(f"Cannot {action}: {reason}")
+    if _means_absence(error, url, opened):
         return NotFoundError(f"Cannot {action}: it does not exist.")
     if _is_worth_retrying(causes, kinds) and "CERTIFICATE_VERIFY_FAILED" not in reason:
         # requests keeps the cause only in its text.

@@ -13,7 +13,7 @@ import xxhash
 from tokenstream.errors import NotFoundError
 from tokenstream.storage import FileInfo, Storage, expand, urls
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("tokenstream")
 
 # Inputs up to this size are known by their content, so a copy or a touch changes nothing.
 _HASHED_BYTES = 1 << 30

@@ -23,7 +23,7 @@ from tokenstream.tools.tokenize.tasks import FileInput, RecordInput, open_input
 from tokenstream.writers.jobs import Job
 from tokenstream.writers.series import check_options
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("tokenstream")
 
 _VERSION = 1  # Of the manifest's note on how the data set was made.
 _COUNTS = ("samples", "tokens", "target_tokens", "longest", "empty_records", "bad_records")
@@ -187,9 +187,16 @@ def _up_to_date(
         cause = f"was written with another {' and '.join(changed)}"
     elif missing := job.missing_from(manifest):
         cause = f"has lost or altered {missing[0]}"
-    elif note["inputs"] != source.digest():
+    elif note["inputs"] == source.digest():
+        return manifest
+    elif overwrite or "order" in manifest.info or note["inputs"] != source.first_release_digest():
         cause = "was made from other inputs, or they have changed since"
     else:
+        log.warning(
+            "%s is kept as release 0.1 wrote it, with no regard to the records' label or "
+            "chat_template_kwargs. To write it again, pass overwrite=True (--overwrite).",
+            urls.redact(job.url),
+        )
         return manifest
     if overwrite:
         return None

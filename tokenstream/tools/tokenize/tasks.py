@@ -17,12 +17,12 @@ from tokenstream.formats.index.manifest import checksum, digest
 from tokenstream.storage import FileInfo, Storage, urls
 from tokenstream.text import kinds
 from tokenstream.text.files import FileRecords, ReadOptions
-from tokenstream.text.records import Record, columns_in_use, plain_data
+from tokenstream.text.records import Record, columns_in_use, plain_data, unread_by_first_release
 from tokenstream.tools.tokenize.inputs import find_files, identities, is_pipe, sort_out
 from tokenstream.tools.tokenize.keys import Keys, Naming, namings
 from tokenstream.writers.jobs import Task
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("tokenstream")
 
 _FEWEST_TASK_BYTES = 8_000_000
 _MOST_PARCEL_BYTES = 64_000_000
@@ -30,6 +30,7 @@ _TASKS_WANTED = 64
 _PARCELLED_SHARE = 1 / 16
 # A task's text becomes about half as many bytes of shard.
 _INPUT_BYTES_PER_SHARD_BYTE = 2
+_ENCODER = json.JSONEncoder(default=plain_data)
 
 
 class Files(NamedTuple):
@@ -70,6 +71,9 @@ class FileInput:
     def digest(self) -> str:
         return digest(self._identities)
 
+    def first_release_digest(self) -> str:
+        return self.digest()
+
     def tasks(self, shard_size: int) -> Iterator[Task]:
         most = _INPUT_BYTES_PER_SHARD_BYTE * shard_size
         size = task_size(self.total, most)
@@ -95,7 +99,7 @@ class FileInput:
     def _in_parcels(self, number: int, file: FileInfo, most: int) -> Iterator[Task]:
         records = FileRecords(file, self._storage, self._options)
         naming = self._namings[number]
-        lines = _as_lines(records, naming, self._options)
+        lines = (_as_line(place, record, naming, self._options) for place, record in records)
         return _parcels(lines, naming, most, lambda count: records.bytes_read)
 
 
@@ -106,6 +110,7 @@ class RecordInput:
         self._records = records
         self._options = options
         self._digest: str | None = None
+        self._first_release_digest = ""
         self._naming = Naming("The input", key_prefix="", with_content=False)
         if isinstance(records, FileRecords):
             self._naming = Naming(records.label, key_prefix="", with_content=True)
@@ -122,19 +127,31 @@ class RecordInput:
                 pass
         return str(self._digest)
 
+    def first_release_digest(self) -> str:
+        """The digest as release 0.1 took it, from fewer columns."""
+        self.digest()
+        return self._first_release_digest
+
     def tasks(self, shard_size: int) -> Iterator[Task]:
         most = _INPUT_BYTES_PER_SHARD_BYTE * shard_size
         return _parcels(self._lines(), self._naming, most, lambda count: count)
 
     def _lines(self) -> Iterator[bytes]:
-        content = xxhash.xxh3_64()
+        content, first_release = xxhash.xxh3_64(), xxhash.xxh3_64()
         placed = self._records
         if not isinstance(placed, FileRecords):
             placed = ((f"record {number}", record) for number, record in enumerate(placed))
-        for line in _as_lines(placed, self._naming, self._options):
+        named = self._options.named_columns
+        for place, record in placed:
+            line = _as_line(place, record, self._naming, self._options)
             content.update(line)
+            if isinstance(record, Mapping) and (unread := unread_by_first_release(record, named)):
+                as_then = {**record, **dict.fromkeys(unread)}
+                first_release.update(_as_line(place, as_then, self._naming, self._options))
+            else:
+                first_release.update(line)
             yield line
-        self._digest = content.hexdigest()
+        self._digest, self._first_release_digest = content.hexdigest(), first_release.hexdigest()
 
 
 def open_input(
@@ -164,18 +181,14 @@ def _warn_of_idle_options(options: ReadOptions, formats: set[str | None]) -> Non
         log.warning("encoding and input_format have no effect: the inputs are not files.")
 
 
-def _as_lines(
-    records: Iterable[tuple[str, Any]], naming: Naming, options: ReadOptions
-) -> Iterator[bytes]:
-    encode = json.JSONEncoder(default=plain_data).encode
-    for place, record in records:
-        if isinstance(record, Mapping):
-            used = columns_in_use(record, options.named_columns)
-            record = {str(name): record[name] if name in used else None for name in record}
-        try:
-            yield encode([place, record]).encode()
-        except (TypeError, ValueError, RecursionError) as error:
-            raise DataError(f"{naming.label}, {place}: {error}") from None
+def _as_line(place: str, record: Any, naming: Naming, options: ReadOptions) -> bytes:
+    if isinstance(record, Mapping):
+        used = columns_in_use(record, options.named_columns)
+        record = {str(name): record[name] if name in used else None for name in record}
+    try:
+        return _ENCODER.encode([place, record]).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise DataError(f"{naming.label}, {place}: {error}") from None
 
 
 def _parcels(
