@@ -7,8 +7,8 @@ import pytest
 
 import tokenstream as ts
 from tokenstream import bf16
-from tokenstream.audio.nemo.config import Corpus
 from tokenstream.audio.nemo.files import find_files as find_nemo_files
+from tokenstream.audio.nemo.groups import Corpus
 from tokenstream.catalog.listing import list_source, read_manifest
 from tokenstream.storage import Storage, urls
 from tokenstream.tools.tokenize.inputs import find_files as find_inputs

@@ -41,6 +41,10 @@ def test_nothing_that_was_released_has_gone_or_changed(current):
         (["commands", "tokenstream cache clear"], None),
         (["commands", "tokenstream write", "-q"], None),
         (["commands", "tokenstream bench", "--seconds", "default"], "1"),
+        (["names", "tokenstream.DataLoader", "members", "rows"], {"parameters": {}}),
+        (["names", "tokenstream.DataLoader", "members", "stats"], {}),
+        (["choices", "tokenstream.PackedDataset(packing)"], ["auto", "concat"]),
+        (["choices", "tokenstream write --split"], None),
         (["stats", "packed"], ["tokens"]),
     ],
 )

@@ -3,6 +3,7 @@
 To pin a release: python -m tests.support.interface > tests/golden/interface/VERSION.json
 """
 
+import contextlib
 import inspect
 import json
 import tempfile
@@ -22,33 +23,67 @@ _BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
 def describe():
-    return {"names": _names(), "commands": _commands(), "stats": _stats_keys()}
+    return {
+        "names": _names(),
+        "commands": _commands(),
+        "choices": _choices(),
+        "stats": _stats_keys(),
+    }
 
 
 def breaks(released, current):
     """A line for each thing that a program written against `released` can no longer rely on."""
-    for name, old in released["names"].items():
+    for name, old in released.get("names", {}).items():
         if name not in current["names"]:
             yield f"{name} is gone"
         else:
             yield from (f"{name}: {line}" for line in _value_breaks(old, current["names"][name]))
-    for command, old in released["commands"].items():
+    for command, old in released.get("commands", {}).items():
         if command not in current["commands"]:
             yield f"`{command}` is gone"
         else:
             new = current["commands"][command]
             yield from (f"`{command}`: {line}" for line in _command_breaks(old, new))
-    for kind, keys in released["stats"].items():
+    for option, values in released.get("choices", {}).items():
+        gone = sorted(set(values) - set(current["choices"].get(option, ())))
+        yield from (f"{option} no longer takes {value!r}" for value in gone)
+    for kind, keys in released.get("stats", {}).items():
         gone = sorted(set(keys) - set(current["stats"][kind]))
         yield from (f"{kind}: the stats() key {key} is gone" for key in gone)
 
 
+def _public():
+    modules = (ts, ts.bf16, tokenstream.lightning)
+    return {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+
+
 def _names():
+    return {name: _value(value) for name, value in _public().items()}
+
+
+def _choices():
+    """The words that each argument's `Literal` lists, and those that each flag's help does."""
     found = {}
-    for module in (ts, ts.bf16, tokenstream.lightning):
-        for name in module.__all__:
-            found[f"{module.__name__}.{name}"] = _value(getattr(module, name))
-    return found
+    for name, value in _public().items():
+        function = value.__init__ if inspect.isclass(value) else value
+        if inspect.isfunction(function):
+            for argument, annotation in inspect.get_annotations(function).items():
+                found[f"{name}({argument})"] = _literals(annotation, function.__globals__)
+    for path, command in _each_command():
+        for one in command.params:
+            listed = one.metavar.split("|") if "|" in (one.metavar or "") else []
+            found[f"{path} {one.opts[0]}"] = listed
+    return {option: values for option, values in found.items() if values}
+
+
+def _literals(annotation, names):
+    if isinstance(annotation, str):
+        with contextlib.suppress(NameError):  # It is imported only for type checkers.
+            annotation = eval(annotation, names)
+    parts = typing.get_args(annotation)
+    if typing.get_origin(annotation) is typing.Literal:
+        return list(parts)
+    return [value for part in parts for value in _literals(part, names)]
 
 
 def _value(value):
@@ -113,6 +148,8 @@ def _value_breaks(old, new):
     for name, member in old.get("members", {}).items():
         if name not in new.get("members", {}):
             yield f"{name} is gone"
+        elif ("parameters" in member) != ("parameters" in new["members"][name]):
+            yield f"{name} changed between an attribute and a method"
         else:
             yield from (f"{name}: {line}" for line in _value_breaks(member, new["members"][name]))
 
@@ -132,12 +169,15 @@ def _parameter_breaks(old, new):
 
 
 def _commands():
-    found, waiting = {}, [("tokenstream", typer.main.get_command(app))]
+    return {path: _flags(command) for path, command in _each_command()}
+
+
+def _each_command():
+    waiting = [("tokenstream", typer.main.get_command(app))]
     while waiting:
         path, command = waiting.pop(0)
-        found[path] = _flags(command)
+        yield path, command
         waiting += [(f"{path} {n}", c) for n, c in getattr(command, "commands", {}).items()]
-    return found
 
 
 def _flags(command):
