@@ -108,3 +108,15 @@ def test_no_imports_form_a_circle():
 def test_no_folder_is_crowded():
     sizes = Counter(path.parent for path in PACKAGE.rglob("*.py") if path.stem != "__init__")
     assert {folder for folder, size in sizes.items() if size > MOST_MODULES_IN_A_FOLDER} == set()
+
+
+def test_every_module_logs_to_the_logger_that_spells_out_control_characters():
+    """A logger's filter does not see what its children log."""
+    names = {
+        ast.unparse(argument)
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("getLogger")
+        for argument in node.args or [node]
+    }
+    assert {name for name in names if not name.startswith("'urllib3.")} == {"'tokenstream'"}

@@ -24,7 +24,7 @@ __all__ = ["Sizes", "Training", "compress", "decompress", "train"]
 _Url = str | os.PathLike[str]
 _Span = tuple[str, int, int]
 
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("tokenstream")
 
 _MAX_DEFAULT_THREADS = 8
 _MAX_PROFILE_SIZE = 1 << 20

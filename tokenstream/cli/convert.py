@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from tokenstream.arguments import format_size
 from tokenstream.cli import options
-from tokenstream.runtime.progress import printable
+from tokenstream.errors import printable
 
 
 def convert(

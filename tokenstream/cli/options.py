@@ -37,13 +37,13 @@ _log = logging.getLogger("tokenstream")
 def storage_options(pairs: list[str] | None) -> dict[str, Any] | None:
     """The values of --storage-option as a mapping. Booleans, numbers and JSON get their types."""
     return {
-        key: value if key in _ALWAYS_TEXT else _typed(value)
+        key: value if key in _ALWAYS_TEXT else typed(value)
         for key, value in key_values(pairs, "--storage-option").items()
     } or None
 
 
-def key_values(pairs: list[str] | None, option: str) -> dict[str, str]:
-    """The KEY=VALUE arguments of a repeated option."""
+def key_values(pairs: list[str] | None, option: str, *, once: bool = False) -> dict[str, str]:
+    """The KEY=VALUE arguments of a repeated option. With `once`, a key takes one value."""
     values: dict[str, str] = {}
     for pair in pairs or []:
         key, equals, value = pair.partition("=")
@@ -51,13 +51,18 @@ def key_values(pairs: list[str] | None, option: str) -> dict[str, str]:
             # The argument is not echoed, since it may be a secret.
             raise typer.BadParameter("write it as KEY=VALUE", param_hint=option)
         if values.get(key, value) != value:
+            if once:
+                raise typer.BadParameter(
+                    f"{key!r} is given twice, and takes one value", param_hint=option
+                )
             _log.warning("%s %s= is given more than once. Only the last is used.", option, key)
         values[key] = value
     return values
 
 
-def _typed(value: str) -> Any:
+def typed(value: str) -> Any:
+    """JSON, such as false or 3, or else text."""
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
-    except ValueError:
+    except (ValueError, RecursionError):
         return value

@@ -13,7 +13,7 @@ from tokenstream.cli.options import (
     Workers,
     storage_options,
 )
-from tokenstream.runtime.progress import printable
+from tokenstream.errors import printable
 
 
 def repack(

@@ -2,18 +2,20 @@
 
 import logging
 import os
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Context, Option
 
 from tokenstream.arguments import format_size
 from tokenstream.cli import options
-from tokenstream.runtime.progress import printable
+from tokenstream.errors import printable
 
 _PARTS = "text, messages, prompt, input, completion, system, history or tools"
 
 
 def write(
+    context: Context,
     inputs: Annotated[
         list[str], Argument(metavar="INPUT...", help="Files, folders, patterns or URLs.")
     ],
@@ -84,16 +86,19 @@ def write(
     from tokenstream.tools.tokenize.job import tokenize
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns about models we never load.
-    logging.getLogger(tokenize.__module__).setLevel(logging.INFO)  # It names the records' layout.
+    log = logging.getLogger("tokenstream")
+    context.call_on_close(partial(log.setLevel, log.level))
+    log.setLevel(logging.INFO)  # To name the records' layout.
+    template_args = options.key_values(template_arg, "--template-arg", once=True)
     summary = tokenize(
         inputs,
         out,
         tokenizer=tokenizer,
-        columns=_each_once(column, "--column"),
+        columns=options.key_values(column, "--column", once=True),
         meta=meta or (),
         key_column=key_column,
         chat_template=chat_template,
-        chat_template_kwargs=_template_arguments(template_arg),
+        chat_template_kwargs={key: options.typed(text) for key, text in template_args.items()},
         learn=learn,
         split=split,
         separator=separator,
@@ -126,24 +131,6 @@ def write(
         _print_row("left out, bad", f"{summary.bad_records:,}")
     for cause, records in summary.notices.items():
         _print_row("records with", f"{CAUSES[cause].summary} ({records:,})")
-
-
-def _each_once(pairs: list[str] | None, option: str) -> dict[str, str]:
-    values = options.key_values(pairs, option)
-    for pair in pairs or []:
-        key, _, value = pair.partition("=")
-        if value != values[key]:
-            raise BadParameter(f"{key!r} is given twice, and takes one value", param_hint=option)
-    return values
-
-
-def _template_arguments(pairs: list[str] | None) -> dict[str, Any]:
-    """Each value is JSON, such as false or 3, or else text."""
-    from tokenstream.text.values import from_json
-
-    spelled_as_json = {"True": "true", "False": "false", "None": "null"}
-    values = _each_once(pairs, "--template-arg")
-    return {key: from_json(spelled_as_json.get(text, text)) for key, text in values.items()}
 
 
 def _print_row(heading: str, value: str) -> None:

@@ -1,7 +1,8 @@
 """What is assumed of the layouts that docs/existing-data.md and docs/speech-tokens.md describe.
 
 Codec shards hold the segments of videos. Token files hold one batch of codes each. Packed JSON
-shards hold finished rows. The rest of the package asks here, and knows none of their field names.
+shards hold finished rows. Readers ask here for their field names; `writers/speech/` and
+`tools/convert/` write them.
 """
 
 import re

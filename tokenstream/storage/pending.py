@@ -39,6 +39,7 @@ class LocalFile(PendingFile):
                 self._partial = os.path.join(folder, partial_name(name, _HOST_TAG))
                 # Unbuffered, so that a forked child has nothing to flush into it.
                 self._file = open(self._partial, "xb", buffering=0)  # noqa: SIM115
+                # Not `file_lock`: this locks the data itself, to tell a sweep that it is in use.
                 with suppress(OSError):
                     fcntl.flock(self._file, fcntl.LOCK_EX)
                 if os.path.exists(self._partial):  # Else a sweep came before the lock.

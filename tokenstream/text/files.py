@@ -16,7 +16,7 @@ from tokenstream.text import kinds, tables
 from tokenstream.text.parquet import read_parquet
 from tokenstream.text.records import check_columns
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("tokenstream")
 
 _INPUT_FORMATS = ("text", "json", "csv", "parquet")
 _SPLITS = ("file", "paragraph", "line")

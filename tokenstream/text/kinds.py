@@ -12,7 +12,7 @@ from tokenstream.formats import text
 from tokenstream.text.records import BadRecord, find_columns
 from tokenstream.text.tables import DELIMITERS
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("tokenstream")
 
 BY_EXTENSION = {
     **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines", "jl"), "json"),

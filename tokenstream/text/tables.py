@@ -13,7 +13,7 @@ from tokenstream.formats.text import RECORD, VALUE_SIZE, too_long
 from tokenstream.text.quoting import infer_quoting
 from tokenstream.text.records import BadRecord, find_columns, folded
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("tokenstream")
 
 DELIMITERS = ",\t;|"
 

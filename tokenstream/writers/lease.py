@@ -20,7 +20,7 @@ from tokenstream.storage import Storage, urls
 from tokenstream.storage.cache import derived
 from tokenstream.writers.claims import Owner
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("tokenstream")
 
 LEASE_NAME = "tokenstream.lease"
 

@@ -12,8 +12,7 @@ from typing import Any
 
 from tokenstream.audio.nemo.groups import Corpus, Group, corpora_of, number
 from tokenstream.audio.nemo.yaml_file import DEEPEST, Budget, load_yaml, too_deep
-from tokenstream.errors import DataError
-from tokenstream.runtime.progress import printable
+from tokenstream.errors import DataError, printable
 
 _WRAPPERS = ("model", "data", "train_ds")
 _TYPES = ("nemo_tarred", "nemo", "group")

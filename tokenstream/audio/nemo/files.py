@@ -177,6 +177,7 @@ def find_files(storage: Storage, corpus: Corpus) -> CorpusFiles:
 
 
 def _expand(storage: Storage, patterns: Sequence[str], kind: re.Pattern[str]) -> list[FileInfo]:
+    """Unlike `storage.expand`, it knows _OP_ ranges, and keeps a missing tar's place."""
     wanted: list[str] = []
     for pattern in patterns:
         wanted += _spelled_out(pattern)
@@ -224,7 +225,10 @@ def _escaped(pattern: str) -> str:
 
 
 def _split_at_folder(pattern: str) -> tuple[str, str]:
-    """The longest start of a local path that exists, and so is no pattern; and the rest."""
+    """The longest start of a local path that exists, and so is no pattern; and the rest.
+
+    `storage.expand` asks that only of a whole path, but NeMo's patterns follow a folder's name.
+    """
     start = pattern if urls.is_local(pattern) else ""
     while start and not os.path.lexists(start):
         start = start.rpartition("/")[0]

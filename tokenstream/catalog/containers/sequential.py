@@ -15,13 +15,13 @@ from tokenstream.storage import Storage, urls
 from tokenstream.storage.retry import refetch_on_damage
 
 _REQUEST_SIZE = 2 << 20
-_MOST_CURSORS = 24
+_MOST_PAUSED_READS = 24
 _MOST_HELD = 64 << 20
 _SHORT_SKIP = 8  # runs
 _TRIES = 3
 
 
-class _Cursor(NamedTuple):
+class _PausedRead(NamedTuple):
     """A decompression that is paused between two runs."""
 
     url: str
@@ -41,7 +41,7 @@ class Sequential(Container):
         super().__init__(storage)
         self._lock = threading.Lock()
         self._shard_locks = [threading.Lock() for _ in range(64)]
-        self._cursors: list[_Cursor] = []  # oldest first
+        self._paused: list[_PausedRead] = []  # oldest first
         self._held: dict[str, bytes] = {}  # by checksum; oldest first
 
     def read_run(self, run: Run, check: Check) -> bytes:
@@ -76,11 +76,11 @@ class Sequential(Container):
             return self._decompress_up_to(run.shard, run.number)
 
     def _decompress_up_to(self, shard: Shard, number: int) -> bytes:
-        runs, cursor = shard.entry["runs"], self._take_cursor(shard, number)
+        runs, read = shard.entry["runs"], self._resume(shard, number)
         # Decompressing a few local runs again costs less than writing them and reading back.
-        to_cache = number - cursor.next_run > _SHORT_SKIP or not urls.is_local(shard.url)
-        for passed in range(cursor.next_run, number + 1):
-            data, expected = cursor.plain.read(runs["size"][passed]), runs["checksum"][passed]
+        to_cache = number - read.next_run > _SHORT_SKIP or not urls.is_local(shard.url)
+        for passed in range(read.next_run, number + 1):
+            data, expected = read.plain.read(runs["size"][passed]), runs["checksum"][passed]
             if to_cache and self._storage.cache.limit:
                 if checksum(data) == expected:
                     self._storage.cache.put(f"run-{expected}", data)
@@ -88,13 +88,13 @@ class Sequential(Container):
                 self._hold(expected, data)
         if number + 1 < len(runs["size"]):
             with self._lock:
-                del self._cursors[:-_MOST_CURSORS]
-                self._cursors.append(_Cursor(shard.url, number + 1, cursor.plain))
+                del self._paused[:-_MOST_PAUSED_READS]
+                self._paused.append(_PausedRead(shard.url, number + 1, read.plain))
         return data
 
     def _forget(self, shard: Shard) -> None:
         with self._lock:
-            self._cursors = [cursor for cursor in self._cursors if cursor.url != shard.url]
+            self._paused = [read for read in self._paused if read.url != shard.url]
             self._held.clear()
 
     def _hold(self, run_checksum: str, data: bytes) -> None:
@@ -116,22 +116,22 @@ class Sequential(Container):
             self._storage.counters.add("cache_hits")
         return data
 
-    def _take_cursor(self, shard: Shard, number: int) -> _Cursor:
-        """The cursor that is nearest before the run, or else a new one at the shard's start."""
+    def _resume(self, shard: Shard, number: int) -> _PausedRead:
+        """The paused read nearest before the run, or else a new one at the shard's start."""
         with self._lock:
-            usable = [c for c in self._cursors if c.url == shard.url and c.next_run <= number]
+            usable = [r for r in self._paused if r.url == shard.url and r.next_run <= number]
             if usable:
-                nearest = max(usable, key=lambda cursor: cursor.next_run)
-                self._cursors.remove(nearest)
+                nearest = max(usable, key=lambda read: read.next_run)
+                self._paused.remove(nearest)
                 return nearest
         label = urls.redact(shard.url)
         kind, chunks = compression.sniff(_chunks(self._storage, shard), label)
         plain = compression.decompress_stream(chunks, kind, label)
-        return _Cursor(shard.url, 0, ChunkReader(plain))
+        return _PausedRead(shard.url, 0, ChunkReader(plain))
 
 
 def _chunks(storage: Storage, shard: Shard) -> Iterator[bytes]:
-    # Plain requests, so that a paused cursor holds no file, connection or thread.
+    # Plain requests, so that a paused read holds no file, connection or thread.
     size = shard.entry["size"]
     for start in range(0, size, _REQUEST_SIZE):
         yield storage.read_range(

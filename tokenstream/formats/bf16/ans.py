@@ -19,7 +19,7 @@ PRECISION = 24
 Symbols = NDArray[np.int32]
 Words = NDArray[np.uint32]
 
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("tokenstream")
 
 
 class PlainCoder:
