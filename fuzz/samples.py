@@ -38,7 +38,8 @@ class DataSet:
         for read in (
             lambda: ts.SampleDataset(source),
             lambda: ts.PackedDataset(tokens, seq_len=8, packing="concat", lanes=1, threads=1),
-            lambda: ts.PackedDataset(tokens, seq_len=8, packing="best_fit", lanes=1, threads=1),
+            lambda: ts.PackedDataset(tokens, seq_len=8, packing="best_fit", order=2, threads=1),
+            lambda: ts.PackedDataset(tokens, seq_len=8, packing="concat", order=2, threads=1),
             lambda: [ts.inspect(source), ts.verify(source)],
         ):
             with suppress(ts.TokenstreamError):

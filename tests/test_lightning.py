@@ -5,6 +5,7 @@ import sys
 from unittest import mock
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, OnExceptionCheckpoint
@@ -14,6 +15,7 @@ from lightning.pytorch.tuner import Tuner
 import tokenstream as ts
 from tests.support import lightning_run
 from tests.support.lightning_run import QUIET, Recorder
+from tests.support.steering import first_repeat, ids_of, numbered
 from tests.support.streams import random_documents, write
 from tokenstream.lightning import StatsLogger, StreamDataModule
 
@@ -262,3 +264,32 @@ def test_overfitting_trains_on_the_same_first_batches_in_each_epoch(url):
     first = [rows for _, rows in fit(url, max_steps=2, validate=False).steps]
     model = fit(url, overfit_batches=2, max_epochs=3)
     assert model.steps == [(epoch, rows) for epoch in range(3) for rows in first]
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_allow_changes_continues_a_checkpoint_on_other_data_and_resumes_after(tmp_path, order):
+    web, math = (numbered(tmp_path / str(n), n, 6000) for n in range(2))
+
+    class Collector(Recorder):
+        def training_step(self, batch):
+            self.steps.append(batch["input_ids"].numpy())
+            return self.table.weight.sum()
+
+    def run(data, seq_len, steps, ckpt=None, **options):
+        model = Collector()
+        trainer = L.Trainer(**QUIET, max_steps=steps, enable_checkpointing=False)
+        train = ts.PackedDataset(data, seq_len=seq_len, batch_size=4, order=order)
+        trainer.fit(model, datamodule=StreamDataModule(train, **options), ckpt_path=ckpt)
+        trainer.save_checkpoint(tmp_path / f"{steps}.ckpt")
+        return np.concatenate(model.steps)
+
+    first, anneal = run(web, 16, 20), ts.Mix([(math, 2), (web, 1)], epoch_rows=40)
+    with pytest.raises(ts.StateError, match="allow_changes"):
+        run(anneal, 32, 45, tmp_path / "20.ckpt")
+    second = run(anneal, 32, 45, tmp_path / "20.ckpt", allow_changes=True)
+    assert second.shape == (100, 32)
+    assert first_repeat(ids_of(0, first, second)) == len(ids_of(0, first, second)) > first.size
+    run(anneal, 32, 33, tmp_path / "20.ckpt", allow_changes=True)
+    for allowed in (False, True):
+        rest = run(anneal, 32, 45, tmp_path / "33.ckpt", allow_changes=allowed)
+        assert np.array_equal(rest, second[13 * 4 :])

@@ -1,8 +1,10 @@
 # The public names. `__init__.py` reads this list, and imports each on its first use.
 
 from . import bf16 as bf16
+from . import errors as errors
 from ._version import __version__ as __version__
-from .catalog.source import Mix as Mix
+from .catalog.mixture import Mix as Mix
+from .catalog.mixture import Schedule as Schedule
 from .catalog.source import Source as Source
 from .errors import DamagedError as DamagedError
 from .errors import DataError as DataError

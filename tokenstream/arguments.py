@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from numbers import Integral
 
+MOST_THREADS = 1024
+
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -25,17 +27,31 @@ def format_size(size: float) -> str:
     return f"{size:.1f} TB"
 
 
-def whole_number(value: object, name: str, minimum: int = 0) -> int:
+def whole_number(value: object, name: str, minimum: int = 0, *, limit: int | None = None) -> int:
     """`value` as an int, or the error that a wrong argument called `name` deserves."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {value}")
+    if limit is not None and int(value) > limit:
+        raise ValueError(f"{name} is {int(value):,}, over the limit of {limit:,}")
     return int(value)
 
 
-def optional_count(value: object, name: str) -> int | None:
-    return None if value is None else whole_number(value, name, 1)
+def optional_count(value: object, name: str, *, limit: int | None = None) -> int | None:
+    return None if value is None else whole_number(value, name, 1, limit=limit)
+
+
+def amount(value: object, name: str) -> int:
+    """A count that may be written as 1e9."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return whole_number(value, name, 1, limit=1 << 60)
+
+
+def token_id(value: object, name: str) -> int:
+    """Two of them still add up within int64."""
+    return whole_number(value, name, limit=(1 << 62) - 1)
 
 
 def seed_if(shuffle: bool, seed: object) -> int | None:

@@ -34,6 +34,8 @@ class StreamDataModule(pl.LightningDataModule):
         val: A data set, or a list or dict of them. Likewise `test` and `predict`.
         refresh: Take in new shards whenever the Trainer reloads its loaders. It needs
             `Trainer(reload_dataloaders_every_n_epochs=...)`.
+        allow_changes: Resume from a checkpoint of other weights, sources or `seq_len`, as
+            `DataLoader.continue_from` does.
         loader_options: For each DataLoader, such as `num_workers` or `pin_memory`.
     """
 
@@ -45,6 +47,7 @@ class StreamDataModule(pl.LightningDataModule):
         test: _EvalData = None,
         predict: _EvalData = None,
         refresh: bool = False,
+        allow_changes: bool = False,
         **loader_options: Any,
     ) -> None:
         super().__init__()
@@ -55,7 +58,7 @@ class StreamDataModule(pl.LightningDataModule):
         self._train = None if train is None else DataLoader(train, **loader_options)
         self._evaluation = {"val": val, "test": test, "predict": predict}
         self._refresh, self._loader_options = refresh, loader_options
-        self._tracker = None if self._train is None else _Tracker(self._train)
+        self._tracker = None if self._train is None else _Tracker(self._train, allow_changes)
         for stage, data in self._evaluation.items():
             hook = f"{stage}_dataloader"
             if data is None and getattr(type(self), hook) is getattr(StreamDataModule, hook):
@@ -156,6 +159,7 @@ class _FromTheStart:
     def __init__(self, loader: DataLoader) -> None:
         self.loader = loader
         self._start = Position(loader.epoch, 0)
+        cursor_of(loader).goes_on = False
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -172,8 +176,9 @@ class _Tracker(pl.Callback):
     So the position travels with the data module, and Lightning's counts are set from it.
     """
 
-    def __init__(self, loader: DataLoader) -> None:
+    def __init__(self, loader: DataLoader, allows_changes: bool) -> None:
         self._loader = loader
+        self._allows_changes = allows_changes
         self._cursor = cursor_of(loader)
         self.has_trained = False
         # The position after the last optimizer step. Gradients gathered since then are in no
@@ -189,7 +194,10 @@ class _Tracker(pl.Callback):
         return {**state, "untrained_batches": self._untrained_batches}
 
     def load_stream_state(self, state: Mapping[str, Any]) -> None:
-        self._loader.load_state_dict(state)
+        if self._allows_changes:
+            self._loader.continue_from(state)
+        else:
+            self._loader.load_state_dict(state)
         self._trained, self._resuming = None, True
         self._untrained_batches = state.get("untrained_batches", 0)
 

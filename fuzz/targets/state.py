@@ -3,18 +3,12 @@
 import json
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
+import tokenstream as ts
 from fuzz.targets import BaseTarget
-from tokenstream.errors import StateError
-from tokenstream.plan.lanes import Ranks, Steps, count_steps, lane_rows
-from tokenstream.plan.position import Identity, Position, State, check_identity, read_state
-
-IDENTITY = Identity(
-    {"shuffle": True, "seed": 3, "seq_len": 8},
-    [{"data": "0123456789abcdef", "shards": 2, "where": {"language": ["en"] * 40}, "eos_id": 1}],
-)
-EPOCH_ROWS = 1000
+from tokenstream.plan.position import Identity, read_state
 
 
 def reseal(saved: Any) -> None:
@@ -29,13 +23,33 @@ def reseal(saved: Any) -> None:
 class Target(BaseTarget):
     takes_json = True
 
+    def __init__(self, scratch: Path) -> None:
+        super().__init__(scratch)
+        self._sources = [scratch / "a", scratch / "b"]
+        for number, folder in enumerate(self._sources):
+            with ts.ShardWriter(folder) as writer:
+                for length in range(1, 12):
+                    writer.write_tokens(
+                        [number] * length, loss_mask=[1] * length if number else None
+                    )
+        self._loader = self._loader_of([1, 2], 16)
+        self._fresh = self._loader.state_dict()
+
+    def _loader_of(self, weights: list[int], seq_len: int) -> Any:
+        mix = ts.Mix(zip(self._sources, weights, strict=True))
+        return ts.DataLoader(ts.PackedDataset(mix, seq_len=seq_len, lanes=2, threads=1))
+
     def seeds(self) -> list[bytes]:
-        saved = State(Position(1, 40), IDENTITY, 16, order=2, notes={"a": [1]}).to_dict()
-        seal = saved["options"]["shuffle"]
-        return [
-            json.dumps(saved | {"options": saved["options"] | {"shuffle": shuffle}}).encode()
-            for shuffle in (seal, json.loads(seal), True)
-        ]
+        earlier, later = self._loader_of([3, 1], 12), self._loader_of([1, 2], 16)
+        earlier.seek(5)
+        later.continue_from(earlier.state_dict())
+        later.seek(3)
+        seeds = []
+        for saved in (earlier.state_dict(), later.state_dict()):
+            seal = saved["options"]["shuffle"]
+            for shuffle in (seal, json.loads(seal), True):
+                seeds.append(saved | {"options": saved["options"] | {"shuffle": shuffle}})
+        return [json.dumps(seed).encode() for seed in seeds]
 
     def run(self, data: bytes) -> object:
         try:
@@ -44,9 +58,8 @@ class Target(BaseTarget):
             return None
         with suppress(LookupError, TypeError, AttributeError, RecursionError):
             reseal(saved)
-        state = read_state(saved)
-        with suppress(StateError):
-            check_identity(state.identity, IDENTITY)
-        lane_rows(EPOCH_ROWS, state.lanes, state.lanes - 1)
-        steps = count_steps(EPOCH_ROWS - state.position.rows, 4, drop_last=False)
-        return list(islice(Steps(state.position.rows, range(steps), 2, Ranks(1, 2)), 2))
+        read_state(saved)
+        loader = self._loader
+        loader.load_state_dict(self._fresh)
+        loader.continue_from(saved)  # It is load_state_dict where nothing has changed.
+        return loader.progress(), loader.state_dict(), list(islice(loader, 2))

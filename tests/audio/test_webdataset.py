@@ -1,5 +1,6 @@
 """WebDataset clips about which an index is silent or wrong."""
 
+import json
 import struct
 import sys
 
@@ -129,3 +130,14 @@ def test_an_index_without_true_durations_gives_whole_clips(tmp_path, monkeypatch
     (batch,) = read(tmp_path / "set")
     assert paired_texts([batch]) == ["a", "b"]
     assert batch.audio_lengths.tolist() == [2 * RATE] * 2
+
+
+def test_where_matches_an_item_of_a_list(tmp_path):
+    members, lines = {}, []
+    for text, languages in (("a", ["hi", "en"]), ("b", ["ta"])):
+        fields = {"text": text, "languages": languages}
+        members |= {f"{text}.wav": sound(text), f"{text}.json": json.dumps(fields).encode()}
+        lines.append({"audio_filepath": f"{text}.wav", **fields})
+    tar = write_tar(tmp_path / "shard.tar", members)
+    for source in (tar, audio_sets.write_lines(tmp_path / "shard.jsonl", lines)):
+        assert paired_texts(read(ts.Source(source, where={"languages": "en"}))) == ["a"]

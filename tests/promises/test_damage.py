@@ -6,6 +6,7 @@ import pytest
 
 import tokenstream as ts
 from tests.support.streams import random_documents, segments_of, write
+from tokenstream.formats.index.manifest import decode_manifest
 
 
 def flip(path, at):
@@ -33,6 +34,8 @@ def test_damage_raises_an_error_that_names_the_shard(tmp_path, tiny_windows, for
     for data in (
         ts.PackedDataset(tmp_path, seq_len=32),
         ts.PackedDataset(tmp_path, seq_len=32, packing="best_fit"),
+        ts.PackedDataset(tmp_path, seq_len=32, order=2),
+        ts.PackedDataset(tmp_path, seq_len=32, packing="best_fit", order=2),
         ts.SampleDataset(tmp_path),
     ):
         with pytest.raises(ts.TokenstreamError, match=re.escape(f"shard-00001.{format}")):
@@ -51,10 +54,15 @@ def test_a_workers_error_keeps_its_type_and_the_position_stays_before_it(corpus)
 
 
 @pytest.mark.parametrize("packing", ["concat", "best_fit"])
-def test_a_skipped_block_becomes_padding_and_all_else_stays_in_place(corpus, packing, caplog):
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_skipped_block_becomes_padding_and_all_else_stays_in_place(
+    corpus, packing, order, caplog
+):
     def read(**options):
         loader = ts.DataLoader(
-            ts.PackedDataset(corpus, seq_len=32, batch_size=4, packing=packing, **options)
+            ts.PackedDataset(
+                corpus, seq_len=32, batch_size=4, packing=packing, order=order, **options
+            )
         )
         return loader, np.concatenate([batch["labels"] for batch in loader])
 
@@ -80,10 +88,63 @@ def test_a_changed_manifest_is_refused_and_a_reformatted_one_is_not(corpus):
         ts.PackedDataset(corpus, seq_len=32)
 
 
-@pytest.mark.parametrize("module", ["manifest", "builder", "table"])
-def test_a_newer_format_is_refused_by_name(tmp_path, monkeypatch, module):
+@pytest.mark.parametrize(
+    ("module", "constant"),
+    [("manifest", "VERSION"), ("builder", "VERSION"), ("table", "PLAIN_VERSION")],
+)
+def test_a_newer_format_is_refused_by_name(tmp_path, monkeypatch, module, constant):
     with monkeypatch.context() as future:
-        future.setattr(f"tokenstream.formats.index.{module}.VERSION", 2)
+        future.setattr(f"tokenstream.formats.index.{module}.{constant}", 3)
+        future.setattr(f"tokenstream.formats.index.{module}.VERSION", 3)
         write(tmp_path, random_documents(3))
-    with pytest.raises(ts.VersionError, match=r"(manifest|index) .*version 2.*Upgrade"):
+    with pytest.raises(ts.VersionError, match=r"(manifest|index) .*version 3.*Upgrade"):
         list(ts.PackedDataset(tmp_path, seq_len=8, packing="best_fit"))
+
+
+@pytest.mark.parametrize("format", ["tar", "tar.zst"])
+@pytest.mark.parametrize("has_tail", [True, False], ids=["new", "as 0.1 wrote it"])
+def test_order_2_catches_a_change_anywhere_though_it_fetches_parts_of_runs(
+    tmp_path, tiny_windows, format, has_tail
+):
+    write(tmp_path, random_documents(40), format=format)
+    if not has_tail:
+        manifest = decode_manifest((tmp_path / "tokenstream.json").read_bytes(), "")
+        del manifest.shards[0]["tail"]
+        (tmp_path / "tokenstream.json").write_bytes(manifest.encode())
+    shard, data = (
+        tmp_path / f"shard-00000.{format}",
+        ts.PackedDataset(tmp_path, seq_len=64, order=2),
+    )
+    whole = shard.read_bytes()
+    assert len(list(data)) == len(data)
+    for at in [*range(0, len(whole), len(whole) // 150), *range(len(whole) - 40, len(whole), 3)]:
+        shard.write_bytes(whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :])
+        with pytest.raises(ts.DamagedError, match="shard-00000"):
+            list(data)
+
+
+@pytest.mark.parametrize("packing", ["concat", "best_fit"])
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_shard_that_is_lost_with_its_index_costs_only_its_own_tokens(tmp_path, packing, order):
+    documents = {f"d{n}": list(range(100 * n + 1, 100 * n + 20 + n % 50)) for n in range(200)}
+    with ts.ShardWriter(tmp_path) as writer:
+        for number, (key, ids) in enumerate(documents.items(), 1):
+            writer.write_tokens(ids, key=key)
+            if number % 5 == 0:
+                writer.next_shard()
+    options = {"packing": packing, "order": order, "on_error": "skip", "max_skipped": 1}
+    loader = ts.DataLoader(ts.PackedDataset(tmp_path, seq_len=128, **options))
+    shards = json.loads((tmp_path / "tokenstream.json").read_text())["shards"]
+
+    def lose(shard):
+        (tmp_path / shard["name"]).unlink()
+        (tmp_path / "_index" / f"{shard['index']}.idx").unlink()
+
+    lose(shards[7])
+    ids = np.concatenate([batch["input_ids"].flatten() for batch in loader])
+    kept = [n for key, own in documents.items() if int(key[1:]) // 5 != 7 for n in own]
+    assert len(shards) == 40 and sorted(ids[ids > 0]) == kept
+    assert loader.stats()["skipped_blocks"] == 1 and loader.stats()["skipped_tokens"] > 0
+    lose(shards[8])
+    with pytest.raises(ts.DamagedError, match="max_skipped=1"):
+        list(loader)

@@ -164,7 +164,7 @@ def test_the_plan_has_256_ranks_fetch_little_more_than_the_data(packing):
         plan = best_fit.BestFitPass(windows, seq_len, (1,))
     fetched = 0
     for rank in range(256):  # Row i goes to rank i mod 256, so rank r reads lane r alone.
-        draws = range(len(range(rank, plan.rows, lanes)))
-        for visit in visits(lambda repeat: plan, plan.rows, seq_len, lanes, rank, draws):
+        drawn = range(len(range(rank, plan.rows, lanes)) * seq_len)
+        for visit in visits(lambda repeat: plan, plan.rows, seq_len, lanes, rank, drawn):
             fetched += sum(tokens[part.run] for part in visit.window.parts)
     assert tokens.sum() <= fetched <= 1.2 * tokens.sum()

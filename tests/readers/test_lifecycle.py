@@ -1,6 +1,7 @@
 """Long runs stay flat, and stopped ones leave nothing behind."""
 
 import contextlib
+import copy
 import gc
 import json
 import multiprocessing
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import psutil
@@ -187,3 +189,21 @@ def test_a_forked_child_cannot_continue_a_loaders_iterator_but_can_start_its_own
     process.kill()
     assert process.exitcode == 0
     assert stream(ours) == expected[32:]
+
+
+def test_a_copy_of_a_data_set_or_a_loader_has_its_own_epoch_and_position(url):
+    data = ts.PackedDataset(url, seq_len=4096, batch_size=64)
+    before, twin = stream(data), copy.copy(data)
+    twin.set_epoch(3)
+    assert stream(data) == before != stream(twin)
+    loader = ts.DataLoader(data)
+    next(iter(copy.copy(loader)))
+    assert loader.rows == 0
+
+
+def test_an_iterator_keeps_its_data_set_alive(url):
+    data = ts.PackedDataset(url, seq_len=4096)
+    alive, batches = weakref.ref(data), iter(data)
+    del data
+    gc.collect()
+    assert alive() is not None and next(batches).num_targets

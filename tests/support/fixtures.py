@@ -2,6 +2,8 @@ import pytest
 
 from tests.support import streams
 
+_KINDS = ("concat", "best_fit", "mixture")
+
 
 @pytest.fixture
 def tiny_windows(monkeypatch):
@@ -15,14 +17,16 @@ def corpus(tmp_path, tiny_windows):
     return streams.write(tmp_path / "corpus", documents, shard_size="16kB", eos_id=50_000)
 
 
-@pytest.fixture(params=["concat", "best_fit", "mixture"])
+@pytest.fixture(params=[f"{kind}{order}" for order in ("", "-2") for kind in _KINDS])
 def setup(request, corpus, tmp_path):
-    """A source and its options, for each kind of stream."""
+    """A source and its options, for each kind of stream in each order."""
     import tokenstream as ts
 
-    if request.param != "mixture":
-        return corpus, {"seq_len": 32, "packing": request.param}
+    kind, _, order = request.param.partition("-")
+    options = {"seq_len": 32, "order": int(order) if order else None}
+    if kind != "mixture":
+        return corpus, options | {"packing": kind}
     documents = streams.random_documents(25, seed=1, longest=30)
     masks = {key: [i % 2 for i in range(len(ids))] for key, ids in documents.items()}
     chat = streams.write(tmp_path / "chat", documents, masks)
-    return ts.Mix([(corpus, 0.8), (chat, 0.2)]), {"seq_len": 32}
+    return ts.Mix([(corpus, 0.8), (chat, 0.2)]), options

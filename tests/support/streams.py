@@ -6,16 +6,20 @@ import numpy as np
 
 import tokenstream as ts
 from tokenstream.formats.index import builder as index
+from tokenstream.plan import allocation, best_fit, strata
 from tokenstream.tokens import source as tokens
 from tokenstream.writers import series
 
 
-def shrink(monkeypatch, block=2048, run=2000, window=6000):
+def shrink(monkeypatch, block=2048, run=2000, window=6000, rows_in_a_lane=8):
     """Make blocks, runs and windows tiny, so that a small corpus has many of each."""
     monkeypatch.setattr(series, "BLOCK_SIZE", block)
     monkeypatch.setattr(index, "RUN_PAYLOAD", run)
     monkeypatch.setattr(tokens, "WINDOW_SIZE", window)
     monkeypatch.setattr(tokens, "_SMALLEST_WINDOW", window // 12)
+    monkeypatch.setattr(strata, "WINDOW_SIZE", run // 3)
+    monkeypatch.setattr(best_fit, "_DOCUMENTS_IN_A_WINDOW", 40)
+    monkeypatch.setattr(allocation, "_FEWEST_ROWS_IN_A_LANE", rows_in_a_lane)
 
 
 def random_documents(count, seed=0, longest=60, vocab=(1, 50_000)):

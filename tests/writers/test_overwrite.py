@@ -178,18 +178,12 @@ with ts.ShardWriter(sys.argv[1], overwrite=True) as writer:
     assert stored(url).keys() == expected.keys()
 
 
-def test_a_writer_that_gets_nothing_leaves_an_empty_set_and_says_so(url, caplog):
-    write(url, OLD)
-    write(url, [], overwrite=True)
-    assert list(ts.SampleDataset(url)) == []
-    assert list(stored(url)) == ["tokenstream.json"]
-    assert "No sample was written" in caplog.text
-
-
-def test_a_writer_that_fails_changes_nothing(url):
+def test_a_writer_that_fails_or_gets_nothing_changes_nothing(url):
     before = stored(write(url, OLD))
     with pytest.raises(ValueError, match="key"):
         write(url, [*NEW, "not.a.key"], overwrite=True)
+    with pytest.raises(ts.DataError, match="No sample was written"):
+        write(url, [], overwrite=True)
     writer = ts.PackedJsonWriter(url, rows_per_shard=1, overwrite=True)
     with pytest.raises(ValueError, match="same number"), writer:
         for row in ([1, 2], [3, 4], [5]):

@@ -19,12 +19,13 @@ from tokenstream.audio.webdataset import in_webdataset
 from tokenstream.catalog.catalog import open_catalog
 from tokenstream.catalog.filters import Filter
 from tokenstream.catalog.listing import Shard
+from tokenstream.catalog.mixture import Mix, data_spec
+from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.catalog.snapshots import Snapshot
-from tokenstream.catalog.source import Location, Mix, Source, mix_spec
-from tokenstream.errors import DamagedError, DataError
+from tokenstream.catalog.source import Location, Source
+from tokenstream.errors import DamagedError, DataError, printable
 from tokenstream.formats.index.manifest import digest
 from tokenstream.runtime.counters import Counters
-from tokenstream.runtime.progress import printable
 from tokenstream.storage import FileInfo, Storage, urls
 
 _NOTES = {
@@ -100,7 +101,7 @@ def open_clips(
     nemo_arguments: dict[str, Any],
     *,
     text_field: str,
-    skip: bool,
+    policy: SkipPolicy,
     storage_options: Mapping[str, Any] | None,
     counters: Counters,
 ) -> tuple[list[ClipSource], Group]:
@@ -116,13 +117,13 @@ def open_clips(
             selection = Selection(corpus.text_field or text_field, tags, keeps)
             if corpus.manifests:
                 files = find_files(storage, corpus)
-                opened.append(NemoSource(storage, files, selection, skip=skip))
+                opened.append(NemoSource(storage, files, selection, skip=policy.skips))
                 opened[-1].name = name or opened[-1].name
             else:
                 label = name or urls.redact(corpus.tars[0])
-                snapshot = Snapshot.take(corpus.tars, storage, name=label, policy=None)
+                snapshot = Snapshot.take(corpus.tars, storage, name=label, policy=policy)
                 opened.append(WebDatasetSource(snapshot, selection))
-            check_clips(opened[-1], skip=skip)
+            check_clips(opened[-1], skip=policy.skips)
         return opened
 
     chosen_field = None if text_field == "text" else text_field
@@ -130,11 +131,14 @@ def open_clips(
         storage = Storage(storage_options, counters=counters)
         tree = describe(storage, **nemo_arguments, text_field=chosen_field)
         return open_group(tree, storage, Filter(), None), tree
-    mix = mix_spec(source, storage_options)
-    if mix.epoch_rows or mix.epoch_tokens:
+    mix = data_spec(source, storage_options)
+    if mix.is_schedule:
+        raise TypeError("AudioDataset takes a source or a Mix, not a Schedule.")
+    (phase,) = mix.phases
+    if phase.rows or phase.tokens:
         raise ValueError("For audio, give the length of an epoch to AudioDataset, as epoch_clips=.")
     sources, groups = [], []
-    for spec, weight in zip(mix.sources, mix.weights, strict=True):
+    for spec, weight in zip(mix.sources, phase.weights.values(), strict=True):
         spec.warn_of_unused("AudioDataset")
         storage = Storage(spec.storage_options, counters=counters)
         group = recognise(storage, spec.urls, chosen_field) or Group(Corpus((), spec.urls))

@@ -112,7 +112,11 @@ class _Content:
                 parts.append((extension, member_offset, member.data))
             samples.append((0, describe(key, parts, self._label)))
         if self._container == "zstd":
-            self._stated_frames += [Frame(start, start + size, o, o + plain_size) for o in origins]
+            for origin in origins:
+                for stored in table.slices(number) or [table.stored_block(number)]:
+                    at, plain_end = run.byte_range[0] + stored.offset, origin + stored.plain_size
+                    self._stated_frames.append(Frame(at, at + stored.size, origin, plain_end))
+                    origin = plain_end
         elif origins - {start}:
             raise _untrue(self._shard, f"the places of the members in the block at byte {start:,}")
         return Block(offset, size, plain_size, table.block_checksum[number], samples)

@@ -21,7 +21,7 @@ from tokenstream.formats.index.manifest import (
     digest,
     index_name,
 )
-from tokenstream.formats.index.table import Integers
+from tokenstream.formats.index.table import HUGE_BLOCK, Integers
 from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.storage import FileInfo, Storage, urls
@@ -40,6 +40,16 @@ class Run(NamedTuple):
     @property
     def checksum(self) -> str:
         return self.shard.entry["runs"]["checksum"][self.number]
+
+    @property
+    def label(self) -> str:
+        """Names its shard in errors."""
+        return urls.redact(self.shard.url)
+
+    @property
+    def is_huge(self) -> bool:
+        """Only a huge sample makes it so."""
+        return self.shard.entry["runs"]["payload"][self.number] > HUGE_BLOCK
 
     @property
     def estimated_blocks(self) -> int:

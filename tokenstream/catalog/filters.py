@@ -1,7 +1,8 @@
 """Which samples a source keeps: conditions on their metadata, and splits by hash."""
 
+import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from tokenstream.errors import DataError
 from tokenstream.formats import layouts
 
 Scalar = str | int | float | bool | None
+
+_log = logging.getLogger("tokenstream")
 
 
 class Between(NamedTuple):
@@ -40,13 +43,22 @@ class Share(NamedTuple):
 class Filter:
     conditions: tuple[tuple[str, Between | frozenset[Scalar]], ...] = ()
     shares: tuple[Share, ...] = ()
+    _warned: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def __bool__(self) -> bool:
         return bool(self.conditions or self.shares)
 
+    @property
+    def reads_keys(self) -> bool:
+        by_key = any(share.by in (None, "__key__") for share in self.shares)
+        return by_key or any(name == "__key__" for name, _ in self.conditions)
+
     def keeps(self, key: str, meta: Mapping[str, Any], label: str) -> bool:
         for name, allowed in self.conditions:
-            if (key if name == "__key__" else meta.get(name)) not in allowed:
+            value = key if name == "__key__" else meta.get(name)
+            items = value if isinstance(value, list | tuple) else [value]
+            if not any(isinstance(item, Scalar) and item in allowed for item in items):
+                self._warn_if_meant_as_range(name, allowed, value)
                 return False
         for depth, share in enumerate(self.shares):
             # The depth makes a split of a split independent of the first.
@@ -55,6 +67,22 @@ class Filter:
             if (point < share.fraction * 2**64) != share.held_out:
                 return False
         return True
+
+    def _warn_if_meant_as_range(
+        self, name: str, allowed: Between | frozenset[Scalar], value: object
+    ) -> None:
+        """YAML and JSON turn the range (2, 30) into a list, which means 2 or 30."""
+        if not isinstance(value, float) or value.is_integer() or name in self._warned:
+            return
+        ends = [] if isinstance(allowed, Between) or len(allowed) != 2 else list(allowed)
+        numbers = sorted(end for end in ends if isinstance(end, int | float))
+        if len(numbers) == 2 and numbers[0] < value < numbers[1]:
+            self._warned.add(name)
+            _log.warning(
+                "where[%r] keeps only the values %s and %s, and leaves out those between, such as "
+                '%s. For a range, write {"min": %s, "max": %s}.',
+                *(name, *numbers, value, *numbers),
+            )
 
     def identity(self) -> dict[str, Any]:
         """Plain data that is equal for equal filters."""

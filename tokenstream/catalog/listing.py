@@ -38,6 +38,11 @@ class Shard(NamedTuple):
         """Whether its runs must be read in order, as those of a gzip must."""
         return is_sequential(self.entry)
 
+    @property
+    def has_ranges(self) -> bool:
+        """Whether a part of a run can be fetched without the rest."""
+        return not self.is_sequential
+
 
 class Listing(NamedTuple):
     items: list[Shard | FileInfo]  # a bare file has no index yet

@@ -1,6 +1,7 @@
 """Fetching runs and their tables, verified against the manifest."""
 
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from typing import TypeVar
 
@@ -24,41 +25,26 @@ T = TypeVar("T")
 SKIPPABLE = (DamagedError, NotFoundError)
 
 
-class FetchedRun:
-    """A run in memory. With `damage`, it was salvaged and failed its checksum."""
+# Tells which ranges of a block's plain bytes are needed; None for all. Asked only of huge blocks.
+Wanted = Callable[[], Iterable[tuple[int, int]] | None]
 
-    def __init__(
-        self,
-        shard: Shard,
-        container: Container,
-        table: RunTable,
-        data: bytes | memoryview,
-        damage: Exception | None,
-    ) -> None:
+
+class FetchedRun(ABC):
+    """A run's table, and its blocks on demand."""
+
+    def __init__(self, shard: Shard, table: RunTable) -> None:
         self.table = table
         self.label = urls.redact(shard.url)  # names the shard in errors
         self._shard = shard
-        self._container = container
-        self._data = memoryview(data)
-        self._damage = damage
 
     @property
     def profile(self) -> Profile | None:
         text = self._shard.info.get("bf16_profile")
         return None if text is None else _parse_profile(text)
 
-    def block(self, number: int) -> memoryview:
-        """A block's plain bytes. In a salvaged run, raises unless this block is whole."""
-        table = self.table
-        start, plain_size = table.block_offset[number], table.block_plain_size[number]
-        stored = self._data[start : start + table.block_size[number]]
-        try:
-            data = self._container.plain_block(stored, plain_size, f"The shard {self.label}")
-        except DamagedError as error:
-            raise self._damage or error from None
-        if self._damage and xxhash.xxh3_64_intdigest(data) != table.block_checksum[number]:
-            raise self._damage
-        return data
+    @abstractmethod
+    def block(self, number: int, wanted: Wanted | None = None) -> memoryview:
+        """A block's plain bytes, once they are known to be right. Others than `wanted` are void."""
 
     def block_samples(self, number: int) -> Iterator[tuple[int, dict[str, memoryview]]]:
         """A block's samples: each one's number in the run, and its members by extension."""
@@ -71,6 +57,40 @@ class FetchedRun:
             yield sample, members
 
 
+class _WholeRun(FetchedRun):
+    """A run in memory. With `damage`, it was salvaged and failed its checksum."""
+
+    def __init__(
+        self,
+        shard: Shard,
+        container: Container,
+        table: RunTable,
+        data: bytes | memoryview,
+        damage: Exception | None,
+    ) -> None:
+        super().__init__(shard, table)
+        self._container = container
+        self._data = memoryview(data)
+        self._damage = damage
+
+    def block(self, number: int, wanted: Wanted | None = None) -> memoryview:
+        whole, label = self.table.stored_block(number), f"The shard {self.label}"
+        frames = self.table.slices(number) if self._container.is_compressed else []
+        try:
+            parts = [
+                self._container.plain_block(
+                    self._data[f.offset : f.offset + f.size], f.plain_size, label
+                )
+                for f in frames or [whole]
+            ]
+        except DamagedError as error:
+            raise self._damage or error from None
+        data = memoryview(b"".join(parts)) if frames else parts[0]
+        if self._damage and xxhash.xxh3_64_intdigest(data) != whole.checksum:
+            raise self._damage
+        return data
+
+
 class RunReader:
     """Safe to share between threads. Make one in each process."""
 
@@ -79,6 +99,9 @@ class RunReader:
         self._containers = Containers(storage)
         # By URL, what a second scan found that the cache cannot hold.
         self._scanned_again: dict[str, Shard | DamagedError] = {}
+
+    def container_of(self, shard: Shard) -> Container:
+        return self._containers.of(shard)
 
     def index_file(self, shard: Shard) -> bytes:
         return self._from_index(shard, self._read_index)
@@ -157,7 +180,7 @@ class RunReader:
         else:
             table = self.table(run)
         limits.BLOCK.check(max(table.block_plain_size), f"A block of {urls.redact(run.shard.url)}")
-        return FetchedRun(run.shard, container, table, data, damage)
+        return _WholeRun(run.shard, container, table, data, damage)
 
 
 def parse_table(run: Run, data: bytes | memoryview) -> RunTable:
@@ -170,12 +193,15 @@ def parse_table(run: Run, data: bytes | memoryview) -> RunTable:
 
 def _check_run(run: Run, data: bytes | memoryview) -> None:
     if checksum(data) != run.checksum:
-        start, end = run.byte_range
-        raise DamagedError(
-            f"The shard {urls.redact(run.shard.url)} does not match its index between bytes "
-            f"{start:,} and {end:,}: it is damaged, or was replaced. Restore it from a "
-            "copy, or pass over the damage with on_error='skip'."
-        )
+        raise mismatch(run, *run.byte_range)
+
+
+def mismatch(run: Run, start: int, end: int) -> DamagedError:
+    return DamagedError(
+        f"The shard {run.label} does not match its index between bytes {start:,} and {end:,}: it "
+        "is damaged, or was replaced. Restore it from a copy, or pass over the damage with "
+        "on_error='skip'."
+    )
 
 
 def _salvage(container: Container, run: Run) -> bytes:

@@ -10,7 +10,7 @@ import xxhash
 
 from tokenstream.errors import DamagedError
 from tokenstream.formats import compression, limits, tar
-from tokenstream.formats.chunks import ChunkReader, Recorder
+from tokenstream.formats.chunks import ChunkReader, Recorder, SeekableChunks
 from tokenstream.formats.compression import Frame
 from tokenstream.formats.index.builder import BLOCK_SIZE, IndexBuilder
 from tokenstream.formats.index.manifest import ShardEntry, checksum, is_sequential
@@ -71,8 +71,17 @@ class SampleStream:
             plain = compression.decompress_stream(chunks, kind, label)
             plain = checked_runs(plain, entry, label) if plain_runs else plain
             grouper = Grouper(label, check_order=check_order, on_repeat=self._on_repeat)
-            yield from grouper.read(plain, partial(_plain_bytes, self._storage, self._url))
+            yield from grouper.read(plain, partial(_read_again, self._storage, self._url, kind))
             self.metadata = grouper.shard_metadata
+
+
+def _read_again(storage: Storage, url: str, kind: str) -> Iterable[bytes]:
+    """A plain tar's headers can be read by seeking past its members."""
+    return (
+        SeekableChunks(partial(storage.stream, url))
+        if kind == "tar"
+        else _plain_bytes(storage, url)
+    )
 
 
 def _plain_bytes(storage: Storage, url: str) -> Iterator[bytes]:
@@ -152,7 +161,7 @@ def _scan(
         stored = Recorder(chunks, label, keep=by_frames)
         on_frame = frames.append if by_frames else None
         plain = Recorder(compression.decompress_stream(stored, kind, label, on_frame), label)
-        samples = grouper.read(plain, partial(_plain_bytes, storage, url))
+        samples = grouper.read(plain, partial(_read_again, storage, url, kind))
         cutter = _Cutter(plain, stored if by_frames else None)
         if by_frames:
             _cut_at_frames(cutter, samples, frames, label)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenstream.catalog.catalog import Catalog, open_catalog
+from tokenstream.catalog.growth import warn_of_unlisted_and_repeated
 from tokenstream.catalog.listing import Shard
 from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.errors import NotFoundError, check_version
@@ -38,7 +39,9 @@ class Snapshot:
         return cls(name=name, urls=locations, storage=storage, catalog=catalog, policy=policy)
 
     def refreshed(self) -> "Snapshot":
-        return Snapshot.take(self.urls, self.storage, name=self.name, policy=self.policy)
+        new = Snapshot.take(self.urls, self.storage, name=self.name, policy=self.policy)
+        warn_of_unlisted_and_repeated(self.name, self.urls, self.storage, new.catalog)
+        return new
 
     def with_shards(self, shards: list[Shard]) -> "Snapshot":
         return replace(self, catalog=Catalog(shards, self.catalog.growing))
@@ -47,21 +50,21 @@ class Snapshot:
         """The snapshot that a state's source names, where the data has only grown since."""
         # Audio's "data" is the digest of its clips, and it names its shards apart.
         digest, shards = str(saved.get("snapshot", saved.get("data"))), saved.get("shards")
-        if digest == self.catalog.digest or not isinstance(shards, int):
+        if digest == self.catalog.digest or not isinstance(shards, int) or not self.catalog.growing:
             return self
-        if (earlier := _restore(self.catalog, self.storage, digest, shards)) is None:
+        if (found := earlier(self.catalog, self.storage, digest, shards)) is None:
             return self
         _log.warning(
             "%s has grown. Resuming on the %d shards of the state; call loader.refresh() between "
             "epochs to take in the rest.",
             *(self.name, shards),
         )
-        return replace(self, catalog=earlier)
+        return replace(self, catalog=found)
 
     def remember(self) -> None:
         """Keep the list of shards in the cache, for a run that is resumed after more arrive."""
         name = snapshot_name(self.catalog.digest)
-        if self.catalog.growing and not derived.path(name).exists():
+        if not derived.path(name).exists():
             derived.store(name, encode(self.catalog))
 
 
@@ -88,21 +91,21 @@ def _select(catalog: Catalog, snapshot: bytes) -> Catalog | None:
     return None
 
 
-def _restore(catalog: Catalog, storage: Storage, digest: str, shards: int) -> Catalog | None:
-    """The earlier state of a growing `catalog` that had this digest and this many shards."""
-    if not catalog.growing or not digest.isalnum():
+def earlier(catalog: Catalog, storage: Storage, digest: str, shards: int) -> Catalog | None:
+    """The earlier state of `catalog` that had this digest and this many shards."""
+    if not digest.isalnum():
         return None
     # No stored snapshot is needed where the shards' names, or their files' times, tell their ages.
-    for by_age in (catalog.shards, sorted(catalog.shards, key=_modified)):
+    for by_age in (catalog.shards, sorted(catalog.shards, key=_modified), catalog.shards[::-1]):
         oldest = {shard.url for shard in by_age[:shards]}
-        first = Catalog([shard for shard in catalog.shards if shard.url in oldest], growing=True)
+        first = Catalog([shard for shard in catalog.shards if shard.url in oldest], catalog.growing)
         if first.digest == digest:
             return first
     indexes = {shard.index_file for shard in catalog.shards if shard.info.get("scanned")}
     folders = {urls.parent(urls.parent(index)) for index in indexes if isinstance(index, str)}
     for snapshot in _stored(storage, sorted(folders), snapshot_name(digest)):
-        if (earlier := _select(catalog, snapshot)) and earlier.digest == digest:
-            return earlier
+        if (found := _select(catalog, snapshot)) and found.digest == digest:
+            return found
     return None
 
 

@@ -1,15 +1,14 @@
-"""Sources and mixtures: descriptions of what to read. They do no I/O."""
+"""Sources: descriptions of what to read. They do no I/O."""
 
 import copy
 import logging
-import math
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
-from tokenstream.arguments import whole_number
+from tokenstream.arguments import token_id, whole_number
 from tokenstream.catalog.filters import Filter, Share, parse_where
 from tokenstream.storage import urls
 
@@ -18,7 +17,7 @@ Location = Url | Iterable[Url]
 SpecialId = int | Literal["auto"] | None
 
 # With their defaults.
-_TOKEN_OPTIONS = {
+_TOKEN_OPTIONS: dict[str, object] = {
     "field": None,
     "mask_field": "loss_mask",
     "skip_missing": False,
@@ -28,6 +27,7 @@ _TOKEN_OPTIONS = {
     "codebooks": None,
     "codebook_offsets": 0,
     "batch_axis": None,
+    "exclude": frozenset(),
 }
 _log = logging.getLogger("tokenstream")
 
@@ -46,7 +46,7 @@ def location_urls(location: Location) -> tuple[str, ...]:
 def special_id(value: object, name: str) -> SpecialId:
     if value is None:
         return None
-    return "auto" if value == "auto" else whole_number(value, name)
+    return "auto" if value == "auto" else token_id(value, name)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,15 @@ class SourceSpec:
     codebooks: str | None
     codebook_offsets: int | tuple[int, ...]
     batch_axis: bool | None
+    exclude: frozenset[str] | str  # keys, or the URL of a file of them
     storage_options: dict[str, Any]
+
+    def selects_as(self, other: "SourceSpec") -> bool:
+        """Whether both are the same samples of the same shards."""
+        return (self.urls, self.field, self.filter) == (other.urls, other.field, other.filter)
+
+    def shown(self) -> str:
+        return f"Source({_label(self.urls)!r}, name={self.name!r})"
 
     def warn_of_unused(self, reader_name: str, used: Collection[str] = ()) -> None:
         """Name each option for reading tokens that was given, and is not among `used`."""
@@ -79,16 +87,6 @@ class SourceSpec:
                 "%s: %s does not use the Source's %s. Only PackedDataset does.",
                 *(self.name, reader_name, ", ".join(unused)),
             )
-
-
-@dataclass(frozen=True, kw_only=True)
-class MixSpec:
-    """A Mix's arguments, checked. A lone source is a mixture of one."""
-
-    sources: tuple[SourceSpec, ...]
-    weights: tuple[float, ...]
-    epoch_rows: int | None = None
-    epoch_tokens: int | None = None
 
 
 class Source:
@@ -108,6 +106,8 @@ class Source:
             "stack", which gives `input_ids` the shape `[batch_size, K, seq_len]`.
         codebook_offsets: Added to each codebook's ids. One integer n means 0, n, 2n and so on.
         batch_axis: Whether the first axis counts documents. By default it does in token files.
+        exclude: Keys of samples that become padding, or a file with one on each line. Every other
+            token stays where it was, so it may be added to a saved run.
     """
 
     def __init__(
@@ -125,6 +125,7 @@ class Source:
         codebooks: Literal["interleave", "stack"] | None = None,
         codebook_offsets: int | Sequence[int] = 0,
         batch_axis: bool | None = None,
+        exclude: Iterable[str] | Url | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         source_urls = location_urls(url)
@@ -141,12 +142,13 @@ class Source:
             mask_field=mask_field,
             filter=parse_where(where),
             skip_missing=skip_missing,
-            token_offset=whole_number(token_offset, "token_offset"),
+            token_offset=token_id(token_offset, "token_offset"),
             eos_id=special_id(eos_id, "eos_id"),
             bos_id=special_id(bos_id, "bos_id"),
             codebooks=codebooks,
             codebook_offsets=offsets,
             batch_axis=batch_axis,
+            exclude=_keys(exclude),
             storage_options=dict(storage_options or {}),
         )
 
@@ -171,56 +173,7 @@ class Source:
         return source
 
     def __repr__(self) -> str:
-        return f"Source({_label(self._spec.urls)!r}, name={self.name!r})"
-
-
-class Mix:
-    """Sources and their weights, which are shares of the tokens. Each row is from one source.
-
-    By default an epoch lasts until every source has been read through, and smaller ones repeat,
-    reshuffled each time. With `epoch_rows` or `epoch_tokens`, an epoch has that length, and the
-    next one takes up each source where the last one stopped.
-    """
-
-    def __init__(
-        self,
-        sources: Iterable[tuple[Source | Location, float]],
-        *,
-        epoch_rows: int | None = None,
-        epoch_tokens: int | None = None,
-    ) -> None:
-        specs, weights = [], []
-        for pair in sources.items() if isinstance(sources, Mapping) else sources:
-            if (
-                not isinstance(pair, tuple | list)
-                or len(pair) != 2
-                or not isinstance(pair[1], Real)
-            ):
-                raise TypeError("Mix takes a list of (source, weight) pairs")
-            spec, weight = source_spec(pair[0]), float(pair[1])
-            if not 0 < weight < math.inf:
-                raise ValueError(f"The weight of {spec.name} must be above 0, not {weight}")
-            specs.append(spec)
-            weights.append(weight)
-        if not specs:
-            raise ValueError("Mix needs at least one source")
-        if epoch_rows is not None and epoch_tokens is not None:
-            raise ValueError("Give epoch_rows or epoch_tokens, not both")
-        if epoch_rows is not None:
-            epoch_rows = whole_number(epoch_rows, "epoch_rows", 1)
-        if epoch_tokens is not None:
-            epoch_tokens = whole_number(epoch_tokens, "epoch_tokens", 1)
-        self._spec = MixSpec(
-            sources=tuple(specs),
-            weights=tuple(weights),
-            epoch_rows=epoch_rows,
-            epoch_tokens=epoch_tokens,
-        )
-
-    def __repr__(self) -> str:
-        pairs = zip(self._spec.sources, self._spec.weights, strict=True)
-        shown = (f"(Source({_label(s.urls)!r}, name={s.name!r}), {weight})" for s, weight in pairs)
-        return f"Mix([{', '.join(shown)}])"
+        return source_spec(self).shown()
 
 
 def source_spec(
@@ -230,17 +183,21 @@ def source_spec(
     if not isinstance(source, Source):
         source = Source(source)
     spec = replace(source._spec, name=source.name)  # noqa: SLF001
-    return _with_storage_options(spec, storage_options)
+    return with_storage_options(spec, storage_options)
 
 
-def mix_spec(source: Mix | Source | Location, storage_options: Mapping[str, Any] | None) -> MixSpec:
-    spec = (source if isinstance(source, Mix) else Mix([(source, 1)]))._spec  # noqa: SLF001
-    sources = tuple(_with_storage_options(one, storage_options) for one in spec.sources)
-    return replace(spec, sources=sources)
-
-
-def _with_storage_options(spec: SourceSpec, options: Mapping[str, Any] | None) -> SourceSpec:
+def with_storage_options(spec: SourceSpec, options: Mapping[str, Any] | None) -> SourceSpec:
     return replace(spec, storage_options=spec.storage_options or dict(options or {}))
+
+
+def _keys(exclude: Iterable[str] | Url | None) -> frozenset[str] | str:
+    if isinstance(exclude, str | os.PathLike):
+        return urls.normalize(exclude)
+    keys = frozenset(() if exclude is None else exclude)
+    for key in keys:
+        if not isinstance(key, str):
+            raise TypeError(f"exclude takes keys as text, or a file of them, not {key!r:.60}")
+    return keys
 
 
 def _label(source_urls: Sequence[str]) -> str:
@@ -250,5 +207,5 @@ def _label(source_urls: Sequence[str]) -> str:
 
 def _offsets(offsets: int | Sequence[int]) -> int | tuple[int, ...]:
     if isinstance(offsets, Integral | int):
-        return whole_number(offsets, "codebook_offsets")
-    return tuple(whole_number(offset, "codebook_offsets") for offset in offsets)
+        return whole_number(offsets, "codebook_offsets", limit=1 << 48)
+    return tuple(token_id(offset, "codebook_offsets") for offset in offsets)

@@ -38,6 +38,8 @@ _MAGICS = {
 }
 _LONGEST_MAGIC = 10
 
+SKIPPABLE_HEADER_SIZE = 8
+
 _per_thread = threading.local()
 
 
@@ -48,7 +50,7 @@ class Frame(NamedTuple):
     plain_end: int
 
 
-def compress_frame(data: bytes, level: int) -> bytes:
+def compress_frame(data: bytes | memoryview, level: int) -> bytes:
     compressors = _per_thread.__dict__.setdefault("compressors", {})
     if level not in compressors:
         compressors[level] = zstandard.ZstdCompressor(level=level, write_checksum=True)

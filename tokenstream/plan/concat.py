@@ -1,4 +1,4 @@
-"""Concatenation: documents end to end, cut into rows. Run totals alone locate any row."""
+"""Concatenation in order 1: documents end to end, cut into rows. Run totals locate any row."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -6,15 +6,15 @@ from itertools import pairwise
 import numpy as np
 
 from tokenstream.plan.lanes import lane_rows
-from tokenstream.plan.shuffle import permutation, random_keys
+from tokenstream.plan.shuffle import random_keys, shuffle_between
 from tokenstream.plan.windows import (
-    PADDING,
     Integers,
     Part,
     Pieces,
     Runs,
     Seed,
     Window,
+    padded,
     slices_of,
     window_numbers,
 )
@@ -53,16 +53,11 @@ class ConcatPass:
             # A document that the window's edge cuts stays at that edge, beside its other half.
             last_length = np.concatenate(lengths)[document[-1]]
             first_is_cut, last_is_cut = start[0] > 0, start[-1] + length[-1] < last_length
-            low = 1 if first_is_cut else 0
-            high = len(document) - 1 if last_is_cut else len(document)
-            order = np.arange(len(document))
-            order[low:high] = low + permutation(max(0, high - low), *self._seed, window.start)
-            document, start, length = document[order], start[order], length[order]
-        if (padding := window.stop - int(self._edges[-1])) > 0:
-            return Pieces(
-                np.append(document, PADDING), np.append(start, 0), np.append(length, padding)
+            order = shuffle_between(
+                len(document), first_is_cut, last_is_cut, *self._seed, window.start
             )
-        return Pieces(document, start, length)
+            document, start, length = document[order], start[order], length[order]
+        return padded(Pieces(document, start, length), window.stop - window.start)
 
     def _take(self, part: Part, lengths: Integers) -> Pieces:
         """The pieces that cover tokens `part.start` to `part.stop` of a run."""

@@ -7,9 +7,11 @@ rows l, l + lanes, l + 2 * lanes and so on of that stream, so a rank keeps to th
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from tokenstream.plan.lanes import lane_rows
 from tokenstream.plan.mixing import Mixer
-from tokenstream.plan.windows import Pass, Window
+from tokenstream.plan.windows import Arranger, Integers, Pass, Window
 
 
 class Visit(NamedTuple):
@@ -20,44 +22,70 @@ class Visit(NamedTuple):
     origin: int  # the position that the window's first token has, or would have
     repeat: int
     window: Window
+    plan: Arranger
+
+    def shifted(self, tokens: int) -> "Visit":
+        return self._replace(
+            start=self.start + tokens, stop=self.stop + tokens, origin=self.origin + tokens
+        )
 
 
 def visits(
-    passes: Callable[[int], Pass], rows: int, seq_len: int, lanes: int, lane: int, draws: range
+    passes: Callable[[int], Pass], rows: int, seq_len: int, lanes: int, lane: int, tokens: range
 ) -> Iterator[Visit]:
-    """The windows behind a lane's `draws` from a source that has `rows` rows in each pass."""
-    draw = draws.start
-    while draw < draws.stop:
+    """The windows behind those `tokens` of a lane, where each pass has `rows` rows."""
+    at = tokens.start
+    while at < tokens.stop:
+        draw, inside = divmod(at, seq_len)
         repeat, row = divmod(draw * lanes + lane, rows)
         turn, own_lane = divmod(row, lanes)
-        stretch = lane_rows(rows, lanes, own_lane)[turn : turn + draws.stop - draw]
-        start, stop = stretch.start * seq_len, stretch.stop * seq_len
-        shift = draw * seq_len - start
-        for window in passes(repeat).windows(own_lane, start, stop):
+        stretch = lane_rows(rows, lanes, own_lane)[turn:]
+        start = stretch.start * seq_len + inside
+        stop = min(stretch.stop * seq_len, start + tokens.stop - at)
+        plan, shift = passes(repeat), at - start
+        for window in plan.windows(own_lane, start, stop):
             low, high = max(start, window.start), min(stop, window.stop)
-            yield Visit(low + shift, high + shift, window.start + shift, repeat, window)
-        draw += len(stretch)
+            yield Visit(low, high, window.start, repeat, window, plan).shifted(shift)
+        at = stop + shift
 
 
 class Dealer:
-    """Tells, for rising stream rows, the source and how many rows the lane drew from it before."""
+    """Tells, for rising stream rows, the lane and how many rows it has given before.
+
+    Lanes are numbered through all the sources here; `lane_of` tells them apart again.
+    """
 
     def __init__(self, mixer: Mixer) -> None:
-        self._mixer, self._sources, self._lanes = mixer, mixer.sources, mixer.lanes
-        self._next_row: dict[int, int] = {}
-        self._drawn: dict[int, list[int]] = {}
+        self._mixer = mixer
+        self._lanes = np.array(mixer.source_lanes, np.int64)
+        self._first_lane = np.cumsum(self._lanes) - self._lanes
+        self._next_row: int | None = None
+        self._drawn = np.zeros(self._lanes.sum(), np.int64)
 
-    def deal(self, row: int) -> tuple[int, int, int]:
-        """(source, lane, draw)"""
-        turn, lane = divmod(row, self._lanes)
-        if self._sources == 1:
-            return 0, lane, turn
-        if lane not in self._drawn:
-            self._next_row[lane] = row
-            self._drawn[lane] = [self._mixer.count(s, row, lane) for s in range(self._sources)]
-        drawn, source = self._drawn[lane], 0
-        for passed in range(self._next_row[lane], row + 1, self._lanes):
-            source = self._mixer.source(passed)
-            drawn[source] += 1
-        self._next_row[lane] = row + self._lanes
-        return source, lane, drawn[source] - 1
+    def lane_of(self, number: int) -> tuple[int, int]:
+        """(source, lane)"""
+        source = int(np.searchsorted(self._first_lane, number, "right")) - 1
+        return source, number - int(self._first_lane[source])
+
+    def deal(self, rows: Integers) -> tuple[Integers, Integers]:
+        """(lanes, draws). It deals the other ranks' rows between these too, to count them."""
+        if len(self._lanes) == 1:
+            return rows % self._lanes[0], (rows - self._mixer.origin) // self._lanes[0]
+        if self._next_row is None:
+            self._next_row = int(rows[0])
+            self._drawn = np.concatenate(self._mixer.counts(self._next_row))
+        every = np.arange(self._next_row, rows[-1] + 1)
+        sources = self._mixer.sources_of(every)
+        lanes = self._first_lane[sources] + every % self._lanes[sources]
+
+        # A row's draw is what its lane gave before, plus its place among that lane's rows here.
+        counts = np.bincount(lanes, minlength=len(self._drawn))
+        by_lane = np.argsort(lanes.astype(np.min_scalar_type(len(counts))), kind="stable")
+        draws = np.empty_like(every)
+        draws[by_lane] = np.arange(len(every))
+        draws += (self._drawn - (np.cumsum(counts) - counts))[lanes]
+
+        own = rows - self._next_row
+        self._drawn += counts
+        self._next_row += len(every)
+        return lanes[own], draws[own]

@@ -5,7 +5,7 @@ With 10 rows and 3 lanes, the lanes hold rows 0-3, 4-6 and 7-9, and the stream t
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -33,6 +33,7 @@ class Steps:
     numbers: range  # the steps that are this reader's, counted from `first_row`
     batch_size: int
     ranks: Ranks
+    goes_on: bool = False  # whether this process is likely to read the next epoch too
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -44,3 +45,19 @@ class Steps:
         for step in self.numbers:
             start = first + step * global_batch
             yield range(start, start + global_batch, world_size)
+
+    def rows_in(self, start: int, stop: int) -> Iterator[int]:
+        """This reader's rows from `start` to `stop`, counted from `start`."""
+        global_batch = self.batch_size * self.ranks.world_size
+        before = range(
+            self.numbers.start, (start - self.first_row) // global_batch, self.numbers.step
+        )
+        for step in replace(self, numbers=self.numbers[len(before) :]):
+            if step.start >= stop:
+                return
+            yield from (row - start for row in step if start <= row < stop)
+
+    def from_the_start(self) -> "Steps":
+        """The same reader's steps in a whole epoch, without end."""
+        step = self.numbers.step
+        return replace(self, first_row=0, numbers=range(self.numbers.start, 1 << 62, step))

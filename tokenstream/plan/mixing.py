@@ -5,32 +5,65 @@ With an irrational step such as the golden ratio, shares stay even over any stre
 source's rows can be counted without replaying them.
 """
 
+import copy
 from bisect import bisect_right
 from collections.abc import Sequence
 from fractions import Fraction
-from itertools import accumulate
+from functools import cache
+from itertools import accumulate, pairwise
 
+import numpy as np
+
+from tokenstream.plan.allocation import lane_counts
 from tokenstream.plan.shuffle import GOLDEN_64
+from tokenstream.plan.windows import Integers
 
 _ONE = 1 << 64
+_MOST_CANDIDATES = 2048
 _HORIZON = 10_000  # rows; over longer stretches, any of the steps is even enough
 
 
 class Mixer:
-    def __init__(self, weights: Sequence[float | Fraction], lanes: int = 1) -> None:
+    def __init__(
+        self,
+        weights: Sequence[float | Fraction],
+        lanes: int = 1,
+        source_lanes: Sequence[int] | None = None,
+    ) -> None:
+        """In order 2, each source has a divisor of `lanes` to itself: its `source_lanes`."""
+        self.origin = 0
         totals = list(accumulate(Fraction(weight) for weight in weights))
         self._edges = [0, *(int(total / totals[-1] * _ONE) for total in totals)]
-        self.sources, self.lanes = len(weights), lanes
-        # Each of these advances a lane by the golden ratio. Take the one that suits the stream.
-        self._step = min(((m * _ONE + GOLDEN_64) // lanes for m in range(lanes)), key=_unevenness)
+        self.source_lanes = list(source_lanes or [lanes] * len(weights))
+        self._step = 0 if len(weights) == 1 else _choose_step(lanes, source_lanes is not None)
+
+    @property
+    def widths(self) -> list[int]:
+        """Weights that give exactly this mixer again."""
+        return [high - low for low, high in pairwise(self._edges)]
+
+    def starting_at(self, origin: int) -> "Mixer":
+        """A later phase of a run counts its rows from where the one before it ended.
+
+        Starting from 0 each time would favour the same lanes again and again.
+        """
+        mixer = copy.copy(self)
+        mixer.origin = origin
+        return mixer
 
     def source(self, row: int) -> int:
         return bisect_right(self._edges, row * self._step % _ONE) - 1
 
+    def sources_of(self, rows: Integers) -> Integers:
+        inner = np.array([min(edge, _ONE - 1) for edge in self._edges[1:-1]], np.uint64)
+        return np.searchsorted(inner, rows.astype(np.uint64) * np.uint64(self._step), "right")
+
     def count(self, source: int, stop: int, lane: int) -> int:
-        """How many of a lane's rows below `stop` come from `source`."""
-        rows = len(range(lane, stop, self.lanes))
-        step, first = self.lanes * self._step % _ONE, lane * self._step % _ONE
+        """How many rows from the origin to `stop` come from this lane of `source`."""
+        lanes = self.source_lanes[source]
+        first_row = self.origin + (lane - self.origin) % lanes
+        rows = len(range(first_row, stop, lanes))
+        step, first = lanes * self._step % _ONE, first_row * self._step % _ONE
         # x mod 1 is at least `edge` exactly when adding 1 - edge carries into the whole part.
         low, high = (
             _floor_sum(rows, step, first + _ONE - edge, _ONE)
@@ -38,19 +71,32 @@ class Mixer:
         )
         return low - high
 
+    def counts(self, stop: int) -> list[Integers]:
+        """For each source, `count` of each of its lanes."""
+        return [
+            np.array([self.count(source, stop, lane) for lane in range(lanes)], np.int64)
+            for source, lanes in enumerate(self.source_lanes)
+        ]
+
+    def rough_rows_to_cover(self, sizes: Sequence[int]) -> list[int]:
+        """For each source, about how many rows it takes until it has given `sizes[source]`."""
+        return [
+            size * _ONE // max(1, width) for size, width in zip(sizes, self.widths, strict=True)
+        ]
+
     def rows_to_cover(self, sizes: Sequence[int]) -> int:
         """The fewest rows in which each source gives all of its `sizes[source]` rows."""
+        if len(sizes) == 1:
+            return sizes[0]
 
         def covers(stop: int, source: int, lane: int) -> bool:
-            return self.count(source, stop, lane) >= len(range(lane, sizes[source], self.lanes))
+            wanted = len(range(lane, sizes[source], self.source_lanes[source]))
+            return self.count(source, stop, lane) >= wanted
 
-        def estimate(source: int) -> Fraction:
-            return Fraction(sizes[source], max(1, self._edges[source + 1] - self._edges[source]))
-
-        rows = 1
+        rows, estimates = 1, self.rough_rows_to_cover(sizes)
         # Slowest source first: the others then pass with one check for each lane.
-        for source in sorted(range(len(sizes)), key=estimate, reverse=True):
-            for lane in range(self.lanes):
+        for source in sorted(range(len(sizes)), key=estimates.__getitem__, reverse=True):
+            for lane in range(self.source_lanes[source]):
                 if covers(rows, source, lane):
                     continue
                 step = 1
@@ -62,6 +108,15 @@ class Mixer:
                         rows += step
                 rows += 1
         return rows
+
+
+@cache
+def _choose_step(lanes: int, for_divisors: bool) -> int:
+    """Each candidate advances a lane by the golden ratio. Take the one that suits the stream."""
+    strides = lane_counts(lanes) if for_divisors else [1]
+    count = min(lanes, _MOST_CANDIDATES) if for_divisors else lanes
+    candidates = ((m * _ONE + GOLDEN_64) // lanes for m in range(count))
+    return min(candidates, key=lambda step: sum(_unevenness(step * s % _ONE) for s in strides))
 
 
 def _unevenness(step: int) -> int:

@@ -18,9 +18,9 @@ VERSION = 1
 SEAL_VERSION = 1
 NEWEST_ORDER = 2
 MOST_LANES = 1 << 16
+LARGEST_COUNT = 1 << 48  # of epochs, and of rows
 
 _LONGEST_VALUE = 120
-_LARGEST_COUNT = 1 << 48
 
 
 class Position(NamedTuple):
@@ -35,7 +35,7 @@ class Identity(NamedTuple):
     sources: list[dict[str, Any]]
 
     def brief(self) -> "Identity":
-        return Identity(_brief(self.options), [_brief(source) for source in self.sources])
+        return Identity(brief(self.options), [brief(source) for source in self.sources])
 
     def digest(self) -> str:
         return xxhash.xxh3_64_hexdigest(json.dumps(self.brief(), sort_keys=True).encode())
@@ -93,7 +93,7 @@ def read_state(saved: object) -> State:
 
 
 def is_count(value: object) -> TypeGuard[int]:
-    return type(value) is int and 0 <= value < _LARGEST_COUNT
+    return type(value) is int and 0 <= value < LARGEST_COUNT
 
 
 def not_a_state(saved: object) -> StateError:
@@ -139,26 +139,27 @@ def differences(
 def refusal(difference: str) -> StateError:
     return StateError(
         f"The loader state belongs to another stream ({difference}). "
-        "Use the same data and options, or start afresh without the state."
+        "Use the same data and options. To change weights, sources or seq_len in mid-run, use "
+        "loader.continue_from(state), or StreamDataModule(allow_changes=True)."
     )
 
 
 def _differences(
     label: str, saved: dict[str, Any], current: dict[str, Any], there: str, here: str
 ) -> Iterator[str]:
-    saved, current = _brief(saved), _brief(current)
+    saved, current = brief(saved), brief(current)
     for name in dict.fromkeys([*current, *saved]):
         if saved.get(name) != current.get(name):
             yield f"{label}{name}: {saved.get(name)!r} {there}, {current.get(name)!r} {here}"
 
 
-def _brief(values: Mapping[str, Any]) -> dict[str, Any]:
+def brief(values: Mapping[str, Any]) -> dict[str, Any]:
     """Plain JSON types, without the Nones, and with a digest in place of each long value."""
-    brief = {}
+    short = {}
     for name, value in values.items():
         text = json.dumps(value, sort_keys=True)
         if len(text) > _LONGEST_VALUE:
-            brief[name] = f"digest {xxhash.xxh3_64_hexdigest(text.encode())}"
+            short[name] = f"digest {xxhash.xxh3_64_hexdigest(text.encode())}"
         elif value is not None:
-            brief[name] = json.loads(text)
-    return brief
+            short[name] = json.loads(text)
+    return short

@@ -32,3 +32,23 @@ def shuffle_groups(groups: NDArray[np.int64], *seed: int | str) -> NDArray[np.in
     """A permutation in which items with the same group number stay together and in order."""
     keys = random_keys(int(groups.max(initial=0)) + 1, *seed)
     return np.argsort(keys[groups], kind="stable").astype(np.int64, copy=False)
+
+
+def shuffle_between(
+    count: int, keep_first: bool, keep_last: bool, *seed: int | str
+) -> NDArray[np.int64]:
+    """A permutation that may leave the first and the last item where they are."""
+    low = 1 if keep_first else 0
+    high = count - 1 if keep_last else count
+    order = np.arange(count)
+    order[low:high] = low + permutation(max(0, high - low), *seed)
+    return order
+
+
+def spread(count: int) -> NDArray[np.int64]:
+    """The numbers below `count` in an order in which any few neighbours lie far apart.
+
+    Item i is ranked by the fractional part of i times the golden ratio: 0 3 1 4 2 for five.
+    """
+    points = np.arange(count, dtype=np.uint64) * np.uint64(GOLDEN_64)
+    return np.argsort(np.argsort(points)).astype(np.int64, copy=False)

@@ -52,7 +52,12 @@ class Pieces(NamedTuple):
     length: Integers
 
 
-class Pass(Protocol):
+class Arranger(Protocol):
+    def arrange(self, window: Window, lengths: Sequence[Integers]) -> Pieces:
+        """Lay out a window, given the length of every document in each part's run."""
+
+
+class Pass(Arranger, Protocol):
     """One reading of a source, in one order."""
 
     rows: int
@@ -60,8 +65,12 @@ class Pass(Protocol):
     def windows(self, lane: int, start: int, stop: int) -> Iterator[Window]:
         """The windows that hold the pass from `start` to `stop`, which lie in one lane."""
 
-    def arrange(self, window: Window, lengths: Sequence[Integers]) -> Pieces:
-        """Lay out a window, given the length of every document in each part's run."""
+
+def padded(pieces: Pieces, size: int) -> Pieces:
+    """`pieces`, with padding after them if they hold fewer than `size` tokens."""
+    if (missing := size - int(pieces.length.sum())) <= 0:
+        return pieces
+    return Pieces(*map(np.append, pieces, (PADDING, 0, missing)))
 
 
 def window_numbers(memory: Integers, window_size: int, head_start: int = 0) -> Integers:

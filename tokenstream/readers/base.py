@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from tokenstream.arguments import whole_number
 from tokenstream.formats.bf16.arrays import PLAIN as BF16
+from tokenstream.plan.position import LARGEST_COUNT
 from tokenstream.readers.ranks import RankFinder
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ class EpochSetting:
         return int(self._for_workers[0]) if get_worker_info() else self._own
 
     def set(self, epoch: int) -> None:
-        self._own = whole_number(epoch, "epoch")
+        self._own = whole_number(epoch, "epoch", limit=LARGEST_COUNT - 1)
         self._for_workers[0] = self._own
         self.times_set += 1
 
@@ -43,6 +44,13 @@ class Dataset(IterableDataset[T]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch, and so the order, of the next pass. It reaches persistent workers."""
         self._epoch.set(epoch)
+
+    def __copy__(self) -> "Dataset[T]":
+        """A copy has an epoch of its own."""
+        twin, epoch = object.__new__(type(self)), EpochSetting()
+        epoch.set(self._epoch.get())
+        vars(twin).update(vars(self), _epoch=epoch)
+        return twin
 
 
 def ranks_of(dataset: Dataset[Any]) -> RankFinder:

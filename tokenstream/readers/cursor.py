@@ -7,6 +7,7 @@
 4. When a trainer begins an epoch, it starts from the first row, unless a state or a seek has
    chosen a place in that epoch or a later one.
 5. When a trainer's own limit has ended an epoch early, the rest of that epoch is passed over.
+6. A run that continues on changed data goes on from the start of the state's epoch.
 """
 
 import os
@@ -29,6 +30,7 @@ class Cursor:
 
     def __init__(self, reader: Reader[Any]) -> None:
         self.reader = reader
+        self.goes_on = True  # False where each pass reads the same epoch again
         self._position = Position(reader.epoch_setting.get(), 0)
         self._settings_seen = reader.epoch_setting.times_set
         self._was_chosen = False  # and not reached by reading
@@ -62,10 +64,13 @@ class Cursor:
     def load_state(self, state: Mapping[str, Any]) -> None:
         self.move_to(self.reader.load_state(state))
 
+    def continue_from(self, state: Mapping[str, Any]) -> None:
+        self.move_to(self.reader.continue_from(state))
+
     def refresh(self) -> None:
         if self.position.rows:
             raise ValueError("refresh() changes the stream, so call it only between epochs.")
-        self.reader.refresh()
+        self.reader.refresh(self.position.epoch)
 
     def begin_epoch(self, epoch: int) -> None:
         """A trainer announces `epoch`."""

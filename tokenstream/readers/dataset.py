@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch.utils.data import get_worker_info
 
-from tokenstream.plan.position import Position, refusal
+from tokenstream.plan.position import Position, read_state, refusal
 from tokenstream.readers.base import Dataset, worker_slot
 from tokenstream.readers.reader import Reader
 
@@ -21,26 +21,32 @@ class StreamDataset(Dataset[T]):
 
     def __init__(self, reader: Reader[T]) -> None:
         super().__init__(reader.rank_finder, reader.epoch_setting)
-        self._reader = reader
+        self._stream_reader = reader
+
+    def __copy__(self) -> "StreamDataset[T]":
+        twin = cast("StreamDataset[T]", super().__copy__())
+        vars(twin)["_stream_reader"] = self._stream_reader.copy(vars(twin)["_epoch"])
+        return twin
 
     def __len__(self) -> int:
         """The steps in a whole epoch, on this and every other rank."""
-        return self._reader.steps_from(0)
+        return self._stream_reader.steps_from(0)
 
     def __iter__(self) -> Iterator[T]:
-        return _Iterator(self._reader)
+        return _Iterator(self)
 
 
 def reader_of(dataset: StreamDataset[T]) -> Reader[T]:
     """For loaders. It is no attribute, since those would be public."""
-    return dataset._reader  # noqa: SLF001
+    return dataset._stream_reader  # noqa: SLF001
 
 
 class _Iterator(Iterator[T]):
     """A pass outside tokenstream's DataLoader. torchdata's StatefulDataLoader saves its state."""
 
-    def __init__(self, reader: Reader[T]) -> None:
-        self._reader = reader
+    def __init__(self, dataset: StreamDataset[T]) -> None:
+        self._dataset = dataset  # A subclass may own the files, and remove them when it goes.
+        self._reader = reader = reader_of(dataset)
         self._ranks = reader.ranks()
         worker, self._workers = worker_slot()
         self._global_batch = reader.global_batch(self._ranks)
@@ -73,10 +79,15 @@ class _Iterator(Iterator[T]):
                 f"workers x global batch: {state['stride']} in the state, {self._stride} here; "
                 "tokenstream.DataLoader can change them"
             )
-        lanes = self._reader.stream.lanes
-        if get_worker_info() and state.get("lanes") != lanes:
+        if get_worker_info():
             # Only this worker's copy would change, and the next epoch would be in another order.
-            raise refusal(f"lanes: {state.get('lanes')} in the state, {lanes} here")
+            saved, own = read_state(state), read_state(self.state_dict())
+            if saved.lanes != own.lanes:
+                raise refusal(f"lanes: {saved.lanes} in the state, {own.lanes} here")
+            if saved.order != own.order:
+                raise refusal(f"order: {saved.order} in the state, {own.order} here")
+            if saved.notes.get("start") != own.notes.get("start"):
+                raise refusal("it was continued from another, which needs tokenstream.DataLoader")
         self._next = self._reader.load_state(state)
         self._batches = None
 

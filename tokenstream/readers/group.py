@@ -24,7 +24,7 @@ _SLOWEST_POLL_SECONDS = 0.25
 class GroupStore:
     def __init__(self) -> None:
         default = dist.distributed_c10d._get_default_store()  # noqa: SLF001
-        self._store: Any = dist.PrefixStore("tokenstream", default)
+        self._store: Any = dist.PrefixStore("tokenstream", default)  # type: ignore[attr-defined]
 
     @staticmethod
     def serves(ranks: Ranks) -> bool:

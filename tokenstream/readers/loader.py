@@ -1,5 +1,6 @@
 """The DataLoader that knows its position."""
 
+import copy
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch.utils.data
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from tokenstream.arguments import whole_number
 from tokenstream.plan.lanes import Ranks
 from tokenstream.plan.position import Position
 from tokenstream.readers.base import Dataset
@@ -91,6 +93,31 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._cursor.load_state(state)
 
+    def continue_from(self, state: Mapping[str, Any]) -> None:
+        """Take up each source at the token where `state` left it. Call it on every rank.
+
+        The weights, the sources, `seq_len` and the epoch's length may differ from the state's. If
+        any does, the position becomes row 0 of the state's epoch. Else this is `load_state_dict`.
+        """
+        self._cursor.continue_from(state)
+
+    def progress(self) -> list[dict[str, Any]]:
+        """For each source: its `name`, and the `tokens` and `passes` read, over all ranks and
+        phases. It needs no communication.
+        """
+        self._reader.ranks(need_rank=False)
+        return self._reader.stream.progress(self._cursor.position)
+
+    def rows_at(self, row: int, count: int = 1) -> list[list[dict[str, Any]]]:
+        """For rows of this epoch's stream, their pieces of documents: each one's `source`, `key`,
+        `start` within its document, and `length`. It reads only indexes, and moves nothing.
+        """
+        self._reader.ranks(need_rank=False)
+        stream, first = self._reader.stream, whole_number(row, "row")
+        if (stop := first + whole_number(count, "count")) > stream.rows:
+            raise ValueError(f"This epoch has {stream.rows:,} rows, so it has no row {stop - 1:,}.")
+        return stream.rows_at(self.epoch, range(first, stop))
+
     def refresh(self) -> None:
         """Between epochs, take in shards that have arrived since. Call it on every rank."""
         self._cursor.refresh()
@@ -110,16 +137,16 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             yield from self._cursor.deliver(self._open, ranks)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_workers": None}
+        return {**self.__dict__, "_workers": None, "_cursor": copy.copy(self._cursor)}
 
     def _open(self, start: Position, ranks: Ranks) -> Generator[Any, None, None]:
         if self.num_workers:
             if self._workers is None or not self._workers.can_serve(self._reader):
                 self._workers = Workers(self, self._reader)
-            yield from self._workers.read(start, ranks)
+            yield from self._workers.read(start, ranks, goes_on=self._cursor.goes_on)
             return
         pin = self.pin_memory and torch.cuda.is_available()
-        with closing(self._reader.read(start, ranks)) as batches:
+        with closing(self._reader.read(start, ranks, goes_on=self._cursor.goes_on)) as batches:
             for batch in map(self.collate_fn, batches):
                 yield pin_memory(batch) if pin else batch
 

@@ -1,5 +1,6 @@
 """The reader: the protocol between a data set and whatever drives it."""
 
+import copy
 import warnings
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -7,7 +8,14 @@ from typing import Any, Generic, TypeVar
 
 from tokenstream.arguments import whole_number
 from tokenstream.plan.lanes import Ranks, Steps, count_steps
-from tokenstream.plan.position import Position, State, check_identity, read_state
+from tokenstream.plan.position import (
+    Position,
+    State,
+    check_identity,
+    differences,
+    read_state,
+    refusal,
+)
 from tokenstream.readers.agreement import Agreement
 from tokenstream.readers.base import EpochSetting
 from tokenstream.readers.comparison import compared, note_opened
@@ -36,6 +44,8 @@ class Reader(Generic[T]):
     It holds no position. A `Cursor` does, and so does each bare iterator of the data set.
     """
 
+    _was_compared: bool
+
     def __init__(
         self,
         stream: Stream[T],
@@ -52,6 +62,12 @@ class Reader(Generic[T]):
         self._batch_size = whole_number(batch_size, "batch_size", 1)
         self._drop_last = bool(drop_last)
         self._agreement = Agreement(purpose=[stream.identity().options, self._batch_size])
+
+    def copy(self, epoch_setting: EpochSetting) -> "Reader[T]":
+        """One that states and new shards change apart from this."""
+        twin = copy.copy(self)
+        vars(twin).update(epoch_setting=epoch_setting, _agreement=copy.copy(self._agreement))
+        return twin
 
     def ranks(self, *, need_rank: bool = True) -> Ranks:
         """This process's rank. From the first time that it has peers, all read the same shards."""
@@ -72,19 +88,31 @@ class Reader(Generic[T]):
         return count_steps(self.stream.rows - row, global_batch, self._drop_last)
 
     def read(
-        self, start: Position, ranks: Ranks, *, worker: int = 0, workers: int = 1
+        self,
+        start: Position,
+        ranks: Ranks,
+        *,
+        worker: int = 0,
+        workers: int = 1,
+        goes_on: bool = False,
     ) -> Generator[T, None, None]:
-        """The batches from `start` to the epoch's end. Workers take the steps in turn."""
+        """The batches from `start` to the epoch's end. Workers take the steps in turn.
+
+        `goes_on` lets the last steps load the next epoch's first windows.
+        """
         rows = self.stream.rows - start.rows
         numbers = range(
             worker, count_steps(rows, self.global_batch(ranks), self._drop_last), workers
         )
-        return self.stream.batches(start.epoch, Steps(start.rows, numbers, self._batch_size, ranks))
+        steps = Steps(start.rows, numbers, self._batch_size, ranks, goes_on)
+        return self.stream.batches(start.epoch, steps)
 
     def state_at(self, position: Position) -> dict[str, Any]:
         self.ranks(need_rank=False)
         stream = self.stream
-        state = State(position, stream.identity(), stream.lanes, stream.order, stream.notes())
+        state = State(
+            position, stream.identity(), stream.lanes, stream.order, stream.notes(position)
+        )
         return state.to_dict()
 
     def load_state(self, saved: Mapping[str, Any]) -> Position:
@@ -94,16 +122,31 @@ class Reader(Generic[T]):
         for number, source in enumerate(state.identity.sources[: len(snapshots)]):
             if snapshot := snapshots[number]:
                 snapshots[number] = snapshot.as_saved(source)
-        stream = self.stream.with_snapshots(snapshots).ordered_as(state)
+        stream = self.stream.with_snapshots(snapshots)
         check_identity(state.identity, stream.identity())
+        stream = stream.ordered_as(state)
+        if state.position.rows > stream.rows + _overshoot(saved):
+            raise refusal(
+                f"rows: {state.position.rows:,} in the state, the limit {stream.rows:,} here"
+            )
         self._use(stream)
         self._agreement.is_reached = True  # Every rank loads the same state.
         return state.position
 
-    def refresh(self) -> None:
-        """Take in the shards that have arrived since the sources were listed."""
+    def continue_from(self, saved: Mapping[str, Any]) -> Position:
+        """`load_state` for a state whose data or options may differ from these."""
+        state = read_state(saved)
+        self.ranks(need_rank=False)
+        if not differences(state.identity, self.stream.identity()):
+            return self.load_state(saved)
+        stream, position = self.stream.continued(state)
+        self._use(stream)
+        return position
+
+    def refresh(self, epoch: int) -> None:
+        """From `epoch` on, take in the shards that have arrived since the sources were listed."""
         snapshots = [snapshot and snapshot.refreshed() for snapshot in self.stream.snapshots]
-        self._use(self.stream.with_snapshots(snapshots))
+        self._use(self.stream.restarted_at(epoch).with_snapshots(snapshots))
         self._agreement.reopen()
 
     def stats(self) -> dict[str, float]:
@@ -123,3 +166,8 @@ class Reader(Generic[T]):
         self.stream = stream
         self._was_compared = False
         note_opened(stream)
+
+
+def _overshoot(saved: Mapping[str, Any]) -> int:
+    """A bare iterator's state, which has a stride, ends with the filler of its last step."""
+    return 1 << 24 if "stride" in saved else 0

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from tokenstream.catalog.snapshots import Snapshot
 from tokenstream.plan.lanes import Ranks, Steps
-from tokenstream.plan.position import Identity, State
+from tokenstream.plan.position import Identity, Position, State, check_identity
 
 T = TypeVar("T")
 
@@ -55,9 +55,24 @@ class Stream(ABC, Generic[T]):
     def stats(self, counts: dict[str, float]) -> dict[str, float]:
         """`counts`, with this kind's own totals and ratios."""
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self, position: Position) -> dict[str, Any]:
         """Plain data for a state to carry besides the identity. `ordered_as` gets it back."""
         return {}
+
+    def continued(self, state: State) -> tuple[Stream[T], Position]:
+        """The stream that goes on from a state of other data or options, and its first position."""
+        check_identity(state.identity, self.identity())
+        return self.ordered_as(state), state.position
+
+    def restarted_at(self, epoch: int) -> Stream[T]:
+        """An equal stream from that epoch on, in which new shards change nothing before it."""
+        return self
+
+    def progress(self, position: Position) -> list[dict[str, Any]]:
+        raise TypeError("progress() needs a PackedDataset.")
+
+    def rows_at(self, epoch: int, rows: range) -> list[list[dict[str, Any]]]:
+        raise TypeError("rows_at() needs a PackedDataset.")
 
     def advice(self, ranks: Ranks) -> str | None:
         """A warning, where these ranks would read this stream wastefully."""

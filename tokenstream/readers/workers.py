@@ -40,7 +40,7 @@ class Workers:
     def __init__(self, loader: torch.utils.data.DataLoader[Any], reader: Reader[Any]) -> None:
         self._stream = reader.stream
         process, getpid = os.getpid(), os.getpid  # At exit, this module's names may be gone.
-        self._is_own_process = lambda: getpid() == process
+        self._is_own_process: Callable[[], bool] = lambda: getpid() == process
         self._has_failed = False
         self._counters = reader.counters
         self._dataset = _WorkerDataset(reader, loader.collate_fn)
@@ -53,8 +53,9 @@ class Workers:
         """Workers hold a copy of the stream, and answer only the process that started them."""
         return self._stream is reader.stream and self._is_own_process() and not self._has_failed
 
-    def read(self, start: Position, ranks: Ranks) -> Generator[Any, None, None]:
-        self._dataset.start[:] = torch.tensor([*start, *ranks], device="cpu")
+    def read(self, start: Position, ranks: Ranks, *, goes_on: bool) -> Generator[Any, None, None]:
+        goes_on = goes_on and self._loader.persistent_workers
+        self._dataset.start[:] = torch.tensor([*start, *ranks, goes_on], device="cpu")
         batches = None
         try:
             batches = iter(self._loader)
@@ -77,11 +78,13 @@ class _WorkerDataset(torch.utils.data.IterableDataset[tuple[Any, dict[str, float
     def __init__(self, reader: Reader[Any], collate: Callable[[Any], Any]) -> None:
         self._reader = reader
         self._collate = collate
-        self.start = shared_integers(4)  # Shared memory is all that reaches a persistent worker.
+        self.start = shared_integers(5)  # Shared memory is all that reaches a persistent worker.
 
     def __iter__(self) -> Iterator[tuple[Any, dict[str, float]]]:
-        epoch, rows, rank, world_size = self.start.tolist()
+        epoch, rows, rank, world_size, goes_on = self.start.tolist()
         start, ranks = Position(epoch, rows), Ranks(rank, world_size)
         worker, workers = worker_slot()
-        for batch in self._reader.read(start, ranks, worker=worker, workers=workers):
+        for batch in self._reader.read(
+            start, ranks, worker=worker, workers=workers, goes_on=bool(goes_on)
+        ):
             yield self._collate(batch), self._reader.counters.take()

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 
 from tokenstream.errors import printable
 
-__all__ = ["printable", "progress_bar"]
-
 _LOG_INTERVAL_SECONDS = 10.0
 
 

@@ -1,15 +1,13 @@
 """From stored ids to a document's own: offsets, BOS and EOS, in a dtype with room for them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenstream.catalog.runs import FetchedRun
-from tokenstream.formats.index.table import Integers
+from tokenstream.formats.index.table import Integers, RunTable
 from tokenstream.plan.windows import Pieces
-from tokenstream.runtime import memory
 from tokenstream.tokens.copying import Moves
 from tokenstream.tokens.documents import Documents
 from tokenstream.tokens.spec import TokenSpec
@@ -24,17 +22,15 @@ def stored_moves(
     return Moves(document, low, high, starts + low - start)
 
 
-def stored_dtype(
-    spec: TokenSpec, runs: Sequence[FetchedRun], documents: Sequence[Documents]
-) -> np.dtype[Any]:
+def stored_dtype(spec: TokenSpec, runs: Sequence[tuple[RunTable, Documents]]) -> np.dtype[Any]:
     dtypes = {
-        run.table.kinds[kind].numpy_dtype
-        for run, found in zip(runs, documents, strict=True)
+        table.kinds[kind].numpy_dtype
+        for table, found in runs
         for kind in np.flatnonzero(np.bincount(found.arrays.kind)).tolist()
     }
     dtype = _common_dtype(np.dtype(np.uint8) if not dtypes else dtypes.pop(), *dtypes)
     offsets = spec.codebook_offsets
-    most = max(int(found.codebooks.max(initial=1)) for found in documents)
+    most = max(int(found.codebooks.max(initial=1)) for _, found in runs)
     return _with_room(dtype, offsets * most if isinstance(offsets, int) else max(offsets))
 
 
@@ -49,6 +45,27 @@ def _with_room(dtype: np.dtype[Any], offset: int) -> np.dtype[Any]:
     return _common_dtype(dtype, np.min_scalar_type(highest)) if offset else dtype
 
 
+def repeated_special_ids(
+    spec: TokenSpec,
+    tokens: NDArray[Any],
+    pieces: Pieces,
+    starts: Integers,
+    stored: Integers,
+    whole: NDArray[np.bool_],
+) -> Iterator[str]:
+    """The ids to be added that most documents, as they are stored, begin or end with already."""
+    if not spec.added_tokens:
+        return
+    whole = whole & (pieces.length == stored + spec.added_tokens) & (stored > 0)
+    firsts = starts[whole] + (spec.bos_id is not None)
+    ends = {"bos_id": (spec.bos_id, firsts), "eos_id": (spec.eos_id, firsts + stored[whole] - 1)}
+    for name, (special, places) in ends.items():
+        if special is not None:
+            holders = tokens[places].astype(np.int64) == special - spec.token_offset
+            if 2 * holders.sum() > holders.size:
+                yield name
+
+
 def add_special_ids(
     spec: TokenSpec,
     tokens: NDArray[Any],
@@ -57,12 +74,15 @@ def add_special_ids(
     starts: Integers,
     stored: Integers,
     whole: NDArray[np.bool_],
+    *,
+    zeros: Callable[[np.dtype[Any]], NDArray[Any]],
 ) -> NDArray[Any]:
+    """`zeros` makes another array like `tokens`, where a wider dtype is needed."""
     dtype = _with_room(tokens.dtype, spec.token_offset)
     if (highest := max(spec.bos_id or 0, spec.eos_id or 0)) > np.iinfo(dtype).max:
         dtype = _common_dtype(dtype, np.min_scalar_type(highest))
     if dtype != tokens.dtype:
-        narrow, tokens = tokens, memory.zeros(tokens.shape, dtype)
+        narrow, tokens = tokens, zeros(dtype)
         tokens[...] = narrow
     if spec.token_offset:
         tokens += dtype.type(spec.token_offset)

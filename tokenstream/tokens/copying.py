@@ -1,13 +1,14 @@
-"""The hot path: copying one field's values from decompressed blocks to their places on a buffer."""
+"""The hot path: copying one field's values from decompressed blocks to their places in a buffer."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenstream.catalog.runs import FetchedRun
-from tokenstream.errors import DataError
+from tokenstream.errors import DamagedError, DataError
 from tokenstream.formats.index.table import Arrays, Integers
 from tokenstream.formats.samples.describe import load_field
 from tokenstream.tokens.documents import WHOLE, Documents, shape_of, take
@@ -17,7 +18,7 @@ Role = Literal["tokens", "mask", "extra"]
 
 
 class Moves(NamedTuple):
-    """Values `start` to `stop` of each document go to `target` on the buffer. In stored order."""
+    """Values `start` to `stop` of each document go to `target` in the buffer. In stored order."""
 
     document: Integers
     start: Integers
@@ -37,7 +38,7 @@ class Copier:
         spec: TokenSpec,
     ) -> None:
         self._out, self._field, self._role, self._run = out, field, role, run
-        self._documents, self._reading = documents, spec
+        self._documents, self._spec = documents, spec
         self._bytes = out.reshape(-1).view(np.uint8).data
         self._decoded: tuple[int, NDArray[Any]] = (-1, out)
         self._arrays = take(documents.arrays, moves.document)
@@ -67,8 +68,28 @@ class Copier:
             out[target_start:target_stop] = data[start:stop]
         first, last = self._first_other[block : block + 2]
         for row, document, start, stop, target in self._others[first:last]:
-            values = self._shaped(self._load(row, data), document)
-            self._out[target : target + stop - start] = values[start:stop]
+            values = self._values(self._load(row, data), document, start, stop)
+            self._out[target : target + stop - start] = values
+
+    def ranges(self, block: int) -> list[tuple[int, int]] | None:
+        """The block's bytes that `copy` reads. None where a member has to be decoded whole."""
+        first, last = self._first_direct[block : block + 2]
+        ranges = list(zip(self._direct[0][first:last], self._direct[1][first:last], strict=True))
+        first, last = self._first_other[block : block + 2]
+        for row, document, start, stop, _ in self._others[first:last]:
+            kind = self._run.table.kinds[self._arrays.kind[row]]
+            if kind.storage != "raw":
+                return None
+            shape, offset = shape_of(self._run.table, self._arrays, row), self._arrays.offset[row]
+            width, lines = kind.numpy_dtype.itemsize, math.prod(shape[:-1])
+            if self._role == "extra":
+                width, lines = width * math.prod(shape[1:]), 1
+            else:
+                start, stop = self._frames(document, start, stop)
+            for line in range(lines):
+                at = int(offset) + line * shape[-1] * width
+                ranges.append((at + start * width, at + stop * width))
+        return ranges
 
     def _load(self, row: int, data: memoryview) -> NDArray[Any]:
         table, arrays = self._run.table, self._arrays
@@ -77,28 +98,42 @@ class Copier:
             shape = shape_of(table, arrays, row)
             return np.ndarray(shape, kind.numpy_dtype, data, arrays.offset[row])
         if self._decoded[0] != member:
-            self._decoded = member, load_member_field(self._run, self._field, member, data)
+            array = load_member_field(self._run, self._field, member, data)
+            if array.shape != shape_of(table, arrays, row):
+                raise _not_as_indexed(self._run, self._field, member)
+            self._decoded = member, array
         return self._decoded[1]
 
-    def _shaped(self, array: NDArray[Any], document: int) -> NDArray[Any]:
-        """The array with one entry for each of the document's tokens on its first axis."""
-        documents, spec = self._documents, self._reading
+    def _frames(self, document: int, start: int, stop: int) -> tuple[int, int]:
+        """The stretch of the time axis that holds these values."""
+        interleaves = self._spec.codebooks == "interleave"
+        count = max(1, int(self._documents.codebooks[document])) if interleaves else 1
+        return start // count, -(-stop // count)
+
+    def _values(self, array: NDArray[Any], document: int, start: int, stop: int) -> NDArray[Any]:
+        """Values `start` to `stop` of the document, along the first axis."""
+        documents, spec = self._documents, self._spec
         if self._role == "extra":
-            return array
+            return array[start:stop]
         if self._role == "mask":
-            array = np.broadcast_to(
-                array != 0, shape_of(self._run.table, documents.arrays, document)
-            )
+            shape = shape_of(self._run.table, documents.arrays, document)
+            array = np.broadcast_to(array, shape)
         if (item := documents.item[document]) != WHOLE:
             array = array[item]
+        first, last = self._frames(document, start, stop)
+        array = array[..., first:last] != 0 if self._role == "mask" else array[..., first:last]
         if spec.codebooks is None:
             return array.reshape(-1)
         count, offsets = documents.codebooks[document], spec.codebook_offsets
         frames = array.reshape(count, array.shape[-1]).T
         if self._role == "tokens":
             frames = frames.astype(np.int64)
+            if frames.min(initial=0) < 0:  # An offset would hide it from the buffer's own check.
+                raise bad_id(self._run, self._field, int(documents.arrays.sample[document]))
             frames += np.arange(count) * offsets if isinstance(offsets, int) else np.array(offsets)
-        return frames if spec.codebooks == "stack" else frames.reshape(-1)
+        if spec.codebooks == "stack":
+            return frames
+        return frames.reshape(-1)[start - first * count : stop - first * count]
 
     def _beside_tokens(self, tokens: Arrays, moves: Moves) -> tuple[Arrays, Moves]:
         """This field's array for each move, once it is known to line up with the tokens."""
@@ -134,9 +169,36 @@ class Copier:
         )
 
 
+def wanted_ranges(copiers: Sequence[Copier], block: int) -> list[tuple[int, int]] | None:
+    wanted: list[tuple[int, int]] = []
+    for copier in copiers:
+        if (ranges := copier.ranges(block)) is None:
+            return None
+        wanted += ranges
+    return wanted
+
+
+def bad_id(run: FetchedRun, field: str, sample: int) -> DataError:
+    return DataError(
+        f"{run.label}: {field!r} of the sample {run.table.keys[sample]!r} holds a value that is no "
+        "token id: one below 0, or one of 2**63 or more with its offset. If this array is labels, "
+        "choose the ids with Source(..., field=...); else leave the sample out with exclude=."
+    )
+
+
 def load_member_field(run: FetchedRun, field: str, member: int, block: memoryview) -> NDArray[Any]:
     table = run.table
     start, size = int(table.member_offset[member]), int(table.member_size[member])
     extension = table.extensions[table.member_extension[member]]
     what = f"{run.label}: {table.member_name(member)!r}"
-    return load_field(field, extension, block[start : start + size], what, run.profile)
+    try:
+        return load_field(field, extension, block[start : start + size], what, run.profile)
+    except KeyError:
+        raise _not_as_indexed(run, field, member) from None
+
+
+def _not_as_indexed(run: FetchedRun, field: str, member: int) -> DamagedError:
+    return DamagedError(
+        f"{run.label}: {field!r} of {run.table.member_name(member)!r} is not what the index says. "
+        "Restore the data set from a copy, or index it again."
+    )

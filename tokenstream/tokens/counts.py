@@ -19,16 +19,17 @@ from tokenstream.formats import npy
 from tokenstream.formats.index.manifest import digest
 from tokenstream.formats.index.table import Integers
 from tokenstream.plan import position
-from tokenstream.plan.best_fit import Packing, plan_windows
+from tokenstream.plan.best_fit import Packing, plan_wide_windows, plan_windows
+from tokenstream.plan.strata import window_blocks
 from tokenstream.plan.windows import Runs, Seed
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import urls
 from tokenstream.storage.cache import derived
-from tokenstream.tokens.documents import find_documents
+from tokenstream.tokens.documents import find_documents, first_documents
 from tokenstream.tokens.spec import TokenSpec
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _WORTH_A_PROGRESS_BAR = 1_000_000  # samples
 
 
@@ -39,28 +40,44 @@ class SourceCounts(NamedTuple):
     counts: Counter[str]
 
 
+class Planning(NamedTuple):
+    """What best fit needs to choose its windows."""
+
+    window_size: int
+    seed: Seed
+    is_wide: bool
+
+
 class _RunCounts(NamedTuple):
     lengths: Integers
     counts: Counter[str]
     longest: int
     codebooks: set[int]
+    block_starts: Integers  # the first document of each block, and then their number
 
 
 def count_source(
-    catalog: Catalog, spec: TokenSpec, reader: RunReader, window_size: int, seed: Seed
+    catalog: Catalog, spec: TokenSpec, reader: RunReader, planning: Planning
 ) -> SourceCounts:
     if _manifest_suffices(catalog, spec):
         documents = catalog.run_column("samples")
         tokens = _field_values(catalog, spec.field) + documents * spec.added_tokens
         counts = Counter(documents=int(documents.sum()))
         return SourceCounts(_runs(catalog, spec, tokens, documents), None, counts)
-    options = [spec.identity(), spec.seq_len, spec.skip_missing, window_size, seed]
+    options = [spec.identity(), spec.seq_len, spec.skip_missing, keys_digest(catalog, spec)]
+    options += planning if spec.packing == "best_fit" else []
     key = digest([_CACHE_VERSION, position.VERSION, catalog.digest, *options])
     with derived.lock(key):
         if (found := _decode(derived.load(f"plans/{key}.npz"))) is None:
-            found = _from_indexes(catalog, spec, reader, window_size, seed)
+            found = _from_indexes(catalog, spec, reader, planning)
             derived.store(f"plans/{key}.npz", _encode(found))
     return found
+
+
+def keys_digest(catalog: Catalog, spec: TokenSpec) -> str | None:
+    """A lone file's key is its name, which the data's digest leaves out, and a filter may read."""
+    names = [urls.name(s.url) for s in catalog.shards if s.entry["container"] == "file"]
+    return digest(names) if names and spec.filter.reads_keys else None
 
 
 def _manifest_suffices(catalog: Catalog, spec: TokenSpec) -> bool:
@@ -78,12 +95,12 @@ def _manifest_suffices(catalog: Catalog, spec: TokenSpec) -> bool:
 
 
 def _from_indexes(
-    catalog: Catalog, spec: TokenSpec, reader: RunReader, window_size: int, seed: Seed
+    catalog: Catalog, spec: TokenSpec, reader: RunReader, planning: Planning
 ) -> SourceCounts:
     def count_shard(shard: Shard) -> list[_RunCounts]:
         return list(_count_runs(shard, spec, reader))
 
-    lengths, tokens, documents = [], [], []
+    lengths, block_starts, tokens, documents = [], [], [], []
     counts: Counter[str] = Counter()
     codebooks: set[int] = set()
     show = catalog.run_column("samples").sum() >= _WORTH_A_PROGRESS_BAR
@@ -93,6 +110,7 @@ def _from_indexes(
             for run in shard_runs:
                 if spec.packing == "best_fit":
                     lengths.append(run.lengths.astype(np.min_scalar_type(run.longest)))
+                    block_starts.append(run.block_starts)
                 tokens.append(run.lengths.sum())
                 documents.append(len(run.lengths))
                 counts.update(run.counts)
@@ -110,7 +128,15 @@ def _from_indexes(
     runs = _runs(catalog, spec, np.array(tokens, np.int64), np.array(documents, np.int64), width)
     if spec.packing != "best_fit":
         return SourceCounts(runs, None, counts)
-    return SourceCounts(runs, plan_windows(runs, lengths, spec.seq_len, window_size, seed), counts)
+    size, seed = planning.window_size, planning.seed
+    if not planning.is_wide or seed is None:
+        return SourceCounts(runs, plan_windows(runs, lengths, spec.seq_len, size, seed), counts)
+    cuts = [
+        starts[window_blocks(run_lengths, starts, memory)]
+        for run_lengths, starts, memory in zip(lengths, block_starts, runs.memory, strict=True)
+    ]
+    packing = plan_wide_windows(runs, lengths, cuts, spec.seq_len, size, seed)
+    return SourceCounts(runs, packing, counts)
 
 
 def _count_runs(shard: Shard, spec: TokenSpec, reader: RunReader) -> Iterator[_RunCounts]:
@@ -124,7 +150,8 @@ def _count_runs(shard: Shard, spec: TokenSpec, reader: RunReader) -> Iterator[_R
             missing_samples=documents.missing,
         )
         codebooks = set(np.unique(documents.codebooks).tolist())
-        yield _RunCounts(documents.length, counts, int(full.max(initial=0)), codebooks)
+        starts = first_documents(table, documents) if shard.has_ranges else np.array([0, len(full)])
+        yield _RunCounts(documents.length, counts, int(full.max(initial=0)), codebooks, starts)
 
 
 def _field_values(catalog: Catalog, field: str) -> Integers:
@@ -148,7 +175,8 @@ def _runs(
 
 def _bytes_per_token(catalog: Catalog, spec: TokenSpec) -> int:
     summaries = [shard.entry["fields"].get(spec.field) for shard in catalog.shards]
-    stored = max(int(dtype[2:]) for summary in summaries if summary for dtype in summary["dtypes"])
+    dtypes = [dtype for summary in summaries if summary for dtype in summary["dtypes"]]
+    stored = max((int(dtype[2:]) for dtype in dtypes), default=0)
     largest = max(spec.bos_id or 0, spec.eos_id or 0)
     widened = spec.token_offset or spec.codebook_offsets or largest >> 16
     return max(stored, 4 if widened else 2)

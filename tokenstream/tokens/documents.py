@@ -22,11 +22,18 @@ class Documents(NamedTuple):
     missing: int  # samples that were passed over for lack of the field
 
 
-def find_documents(table: RunTable, spec: TokenSpec, label: str) -> Documents:
-    wanted = np.ones(table.sample_count, bool)
-    if spec.filter:
-        pairs = zip(table.keys, table.meta, strict=True)
-        wanted[:] = [spec.filter.keeps(key, meta, label) for key, meta in pairs]
+def kept_samples(table: RunTable, spec: TokenSpec, label: str) -> NDArray[np.bool_]:
+    if not spec.filter:
+        return np.ones(table.sample_count, bool)
+    pairs = zip(table.keys, table.meta, strict=True)
+    return np.array([spec.filter.keeps(key, meta, label) for key, meta in pairs], bool)
+
+
+def find_documents(
+    table: RunTable, spec: TokenSpec, label: str, kept: NDArray[np.bool_] | None = None
+) -> Documents:
+    """`kept` is what `kept_samples` gives, if the caller has it."""
+    wanted = kept_samples(table, spec, label) if kept is None else kept.copy()
     arrays = table.arrays(spec.field)
     if spec.filter:
         arrays = take(arrays, wanted[arrays.sample])
@@ -53,6 +60,12 @@ def find_documents(table: RunTable, spec: TokenSpec, label: str) -> Documents:
     elif spec.overlong == "drop":
         length = np.where(length > spec.seq_len, 0, length)
     return Documents(arrays, item, codebooks, stored, length, missing)
+
+
+def first_documents(table: RunTable, documents: Documents) -> Integers:
+    """That of each block, and then the number of documents."""
+    blocks = table.sample_block[documents.arrays.sample]
+    return np.searchsorted(blocks, np.arange(len(table.block_size) + 1))
 
 
 def take(arrays: Arrays, rows: NDArray[Any]) -> Arrays:

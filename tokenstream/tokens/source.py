@@ -1,71 +1,166 @@
 """One source, opened and planned as rows of tokens."""
 
+from __future__ import annotations
+
+import copy
 import logging
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from tokenstream.catalog import snapshots
 from tokenstream.catalog.catalog import Catalog
 from tokenstream.catalog.runs import RunReader
 from tokenstream.catalog.source import SourceSpec
-from tokenstream.errors import DataError
+from tokenstream.errors import DataError, StateError
 from tokenstream.formats.bf16 import arrays as bf16_arrays
+from tokenstream.formats.index.table import HUGE_BLOCK
+from tokenstream.plan import strata
+from tokenstream.plan.allocation import Demand
 from tokenstream.plan.best_fit import BestFitPass
+from tokenstream.plan.bookmark import Edition
 from tokenstream.plan.concat import ConcatPass
-from tokenstream.plan.windows import Pass
-from tokenstream.storage import Storage
-from tokenstream.tokens.counts import count_source
+from tokenstream.plan.position import MOST_LANES
+from tokenstream.plan.windows import Integers, Part, Pass, Seed, Window
+from tokenstream.storage import Storage, urls
+from tokenstream.tokens.counts import Planning, count_source
 from tokenstream.tokens.documents import shape_of
-from tokenstream.tokens.spec import PackOptions, field_summaries, resolve
+from tokenstream.tokens.spec import RowOptions, TokenSpec, field_summaries, resolve
 
 WINDOW_SIZE = 13_824 << 10  # about three runs
+NARROW_LANES = 16
+
 _SMALLEST_WINDOW = 1 << 20
+_MOST_COARSE_SHARE = 0.1
 
 _log = logging.getLogger("tokenstream")
 
 
+def window_size_for(share: float) -> int:
+    """A source's windows shrink with its share of a mixture, so that memory does not multiply."""
+    return max(_SMALLEST_WINDOW, int(WINDOW_SIZE * share))
+
+
 class TokenSource:
+    """A source is *wide* in order 2, unless it can only be read coarsely. Else it is narrow."""
+
+    _window_totals: dict[Part, tuple[int, int]]
+
     def __init__(
         self,
         source: SourceSpec,
         storage: Storage,
         catalog: Catalog,
-        options: PackOptions,
+        options: RowOptions,
         *,
         seed: int | None,
-        share: float = 1.0,
+        order: int = 1,
+        window_size: int | None = None,
+        excluded_keys: frozenset[str] = frozenset(),
     ) -> None:
-        """`seed` is None for the stored order. `share` of a mixture scales the windows."""
-        self.name = source.name
-        self.storage = storage
-        self.catalog = catalog
+        """`seed` is None for the stored order. `window_size` is for when it is narrow."""
         if not len(catalog.run_shard):
             raise DataError(f"{source.name} holds no samples. Check the URL, or write it again.")
-        self.spec = resolve(source, catalog, options)
-        self._seed, self._window_size = seed, max(_SMALLEST_WINDOW, int(WINDOW_SIZE * share))
+        self.name = source.name
+        self.storage = storage
+        self.excluded_keys = excluded_keys
+        self.window_size = max(_SMALLEST_WINDOW, window_size or WINDOW_SIZE)
+        self._seed = seed
+        self._order = order
+        self._warned: set[str] = set()
+        self._editions: dict[Edition, TokenSource] = {}
+        self._plan_for(catalog, resolve(source, catalog, options))
         reader = RunReader(storage)
-        members_seed = None if seed is None else (seed, "windows")
-        self._runs, self._packing, self.counts = count_source(
-            catalog, self.spec, reader, self._window_size, members_seed
-        )
-        self.tokens = int(self._runs.tokens.sum())
         self._check(reader)
-        concat_rows = -(-self.tokens // options.seq_len)
-        self.rows = concat_rows if self._packing is None else int(self._packing.rows.sum())
+        self._editions[self.as_edition()] = self  # Its other editions share this dict.
         stacked = self.counts["stacked_codebooks"]
         self.token_shape: tuple[int, ...] = (stacked,) if stacked else ()
         self.extras = {name: self._extra_type(name, reader) for name in options.extras}
 
-    def plan(self, lanes: int, *which: int) -> Pass:
+    def plan(self, lanes: int, which: tuple[int, ...], cuts_of: Callable[[int], Integers]) -> Pass:
         """The pass that the numbers `which`, such as the epoch, name."""
-        seed, seq_len = None if self._seed is None else (self._seed, *which), self.spec.seq_len
-        if self._packing is None:
-            return ConcatPass(self._runs, seq_len, lanes, self._window_size, seed)
-        return BestFitPass(self._packing, seq_len, seed)
+        seed, seq_len = self.seed_of(*which), self.spec.seq_len
+        if self._packing is not None:
+            return BestFitPass(self._packing, seq_len, seed)
+        if self.is_wide and seed is not None:
+            return strata.StratifiedPass(self.runs, seq_len, lanes, seed, cuts_of)
+        return ConcatPass(self.runs, seq_len, lanes, self.window_size, seed)
+
+    def seed_of(self, *purpose: int | str) -> Seed:
+        return None if self._seed is None else (self._seed, *purpose)
+
+    def totals_of_window(self, window: Window) -> tuple[int, int]:
+        """Its rows and tokens under best fit. Windows have the same members at any `seq_len`."""
+        if not self._window_totals and self._packing is not None:
+            self._window_totals = self._packing.totals_by_first_part()
+        return self._window_totals[window.parts[0]]
+
+    def demand(self, share: float) -> Demand:
+        return Demand(
+            share=share,
+            rows=self.rows,
+            memory=self.memory,
+            window=self.lane_memory,
+            most_lanes=MOST_LANES if self.is_wide else NARROW_LANES,
+        )
 
     def identity(self) -> dict[str, Any]:
         data = {"data": self.catalog.digest, "shards": len(self.catalog.shards)}
         return data | self.spec.identity()
+
+    def as_edition(self) -> Edition:
+        return Edition(self.catalog.digest, len(self.catalog.shards), self.spec.seq_len)
+
+    def edition(self, edition: Edition) -> TokenSource:
+        """This source as it was with fewer shards, or as it is planned for other rows."""
+        if edition not in self._editions:
+            catalog = snapshots.earlier(self.catalog, self.storage, edition.data, edition.shards)
+            if catalog is None:
+                raise StateError(
+                    f"The loader state is half way through {edition.shards} shards of {self.name} "
+                    "that are not all there any more. Restore them, or start afresh."
+                )
+            self._editions[edition] = self._on(catalog, edition.seq_len)
+        return self._editions[edition]
+
+    def arrivals_since(self, earlier: TokenSource) -> TokenSource | None:
+        """The shards that `earlier` did not have, if they hold any tokens."""
+        known = {shard.url for shard in earlier.catalog.shards}
+        new = Catalog([s for s in self.catalog.shards if s.url not in known], growing=False)
+        if not len(new.run_shard):
+            return None
+        edition = Edition(new.digest, len(new.shards), self.spec.seq_len)
+        if edition not in self._editions:
+            self._editions[edition] = self._on(new, self.spec.seq_len)
+        return self._editions[edition] if self._editions[edition].tokens else None
+
+    def continues(self, earlier: TokenSource) -> bool:
+        """Whether `earlier`'s passes serve this source too. Concatenation can be cut anywhere."""
+        is_cut_anywhere = self.spec.packing == "concat" and self.spec.overlong in ("split", "error")
+        has_same_rows = is_cut_anywhere or self.spec.seq_len == earlier.spec.seq_len
+        return has_same_rows and self.catalog.digest == earlier.catalog.digest
+
+    def check_change_to(self, later: TokenSource, *, in_mid_pass: bool) -> None:
+        """Refuse a row length that would change the documents of a pass that has begun."""
+        cuts_documents = self.counts["overlong_tokens"] or later.counts["overlong_tokens"]
+        if in_mid_pass and cuts_documents and self.spec.seq_len != later.spec.seq_len:
+            raise StateError(
+                f"{self.name}: seq_len cannot go from {self.spec.seq_len} to {later.spec.seq_len} "
+                f"in the middle of a pass, since overlong={self.spec.overlong!r} makes it decide "
+                "what the pass holds. Change it where a pass ends, or train with overlong='split'."
+            )
+
+    def warn_of_repeated(self, name: str) -> None:
+        """`name` is "eos_id" or "bos_id"."""
+        if name not in self._warned:
+            self._warned.add(name)
+            _log.warning(
+                "%s: its documents already hold the %s that is added to them, so each has two. "
+                "Pass %s=None.",
+                *(self.name, name, name),
+            )
 
     def left_out(self) -> dict[str, int]:
         """What the options leave out of, or cut in, each pass."""
@@ -79,6 +174,40 @@ class TokenSource:
             "dropped_tokens": tokens * (policy == "drop"),
             "missing_samples": self.counts["missing_samples"],
         }
+
+    def _plan_for(self, catalog: Catalog, spec: TokenSpec) -> None:
+        self.catalog = catalog
+        self.spec = spec
+        self.is_remote = any(not urls.is_local(shard.url) for shard in catalog.shards)
+        self.is_wide = self._order > 1 and self._seed is not None and not _is_coarse(catalog)
+        window_size = WINDOW_SIZE if self.is_wide else self.window_size
+        planning = Planning(window_size, self.seed_of("windows"), self.is_wide)
+        counted = count_source(catalog, spec, RunReader(self.storage), planning)
+        self.runs, self._packing, self.counts = counted
+        self.tokens = int(self.runs.tokens.sum())
+        concat_rows = -(-self.tokens // spec.seq_len)
+        self.rows = concat_rows if self._packing is None else int(self._packing.rows.sum())
+        self.memory = int(self.runs.memory.sum())
+        self.lane_memory = self._lane_memory()
+        self._window_totals = {}
+
+    def _on(self, catalog: Catalog, seq_len: int) -> TokenSource:
+        other = copy.copy(self)
+        other._plan_for(catalog, replace(self.spec, seq_len=seq_len))  # noqa: SLF001
+        return other
+
+    def _lane_memory(self) -> int:
+        """About how many bytes a window takes."""
+        if not self.is_wide or not self.tokens:
+            return self.window_size
+        memory = self.runs.memory
+        if self._packing is not None:
+            return max(strata.WINDOW_SIZE, self.memory // len(self._packing.rows))
+        has_ranges = np.array([shard.has_ranges for shard in self.catalog.shards], bool)
+        sample = memory // self.catalog.run_column("samples")
+        sample[sample > strata.LARGEST_WINDOW] = 0
+        least = np.where(has_ranges[self.catalog.run_shard], sample, memory)
+        return int(np.average(np.maximum(least, strata.WINDOW_SIZE), weights=memory))
 
     def _check(self, reader: RunReader) -> None:
         name, spec, counts = self.name, self.spec, self.counts
@@ -114,3 +243,16 @@ class TokenSource:
         table = next(table for table in reader.tables(shard) if len(table.arrays(name).sample))
         arrays = table.arrays(name)
         return dtype, shape_of(table, arrays, int(arrays.shape.prod(axis=1).argmax()))[1:]
+
+
+def _is_coarse(catalog: Catalog) -> bool:
+    """Whether much of it lies where a read in the middle must decode all that comes before."""
+    coarse = total = 0
+    for shard in catalog.shards:
+        payloads = shard.entry["runs"]["payload"]
+        total += sum(payloads)
+        if shard.is_sequential and len(payloads) > 1:
+            coarse += sum(payloads)
+        elif not shard.entry.get("sliced") and max(payloads, default=0) > HUGE_BLOCK:
+            coarse += sum(payload for payload in payloads if payload > HUGE_BLOCK)
+    return coarse > _MOST_COARSE_SHARE * total

@@ -1,5 +1,7 @@
 """How one source is read as tokens, once every "auto" has been resolved against its catalog."""
 
+import logging
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +16,12 @@ from tokenstream.formats.index.manifest import FieldSummary
 PACKINGS = ("auto", "concat", "best_fit", "prepacked")
 OVERLONG_POLICIES = ("auto", "split", "truncate", "drop", "error")
 
+_ABOUT_LOSS = re.compile(r"mask|label|target|loss", re.IGNORECASE)
+_log = logging.getLogger("tokenstream")
+
 
 @dataclass(frozen=True)
-class PackOptions:
+class RowOptions:
     """The data set's options, which all its sources share."""
 
     seq_len: int
@@ -66,7 +71,7 @@ class TokenSpec:
         }
 
 
-def resolve(source: SourceSpec, catalog: Catalog, options: PackOptions) -> TokenSpec:
+def resolve(source: SourceSpec, catalog: Catalog, options: RowOptions) -> TokenSpec:
     fields = field_summaries(catalog)
     mask_field = source.mask_field
     if mask_field == "loss_mask" and mask_field not in fields:
@@ -105,6 +110,22 @@ def resolve(source: SourceSpec, catalog: Catalog, options: PackOptions) -> Token
         codebook_offsets=source.codebook_offsets,
         batch_axis=source.batch_axis,
     )
+
+
+def warn_of_unused(source: SourceSpec, catalog: Catalog, options: RowOptions) -> None:
+    """Name the arrays and options that look as if they shaped the loss or the rows, but do not."""
+    spec = resolve(source, catalog, options)
+    used = (spec.field, spec.mask_field, *spec.extras)
+    unused = [n for n in field_summaries(catalog) if n not in used and _ABOUT_LOSS.search(n)]
+    if unused and source.mask_field is not None:
+        _log.warning(
+            "%s has the arrays %s, which are not used. Name a loss mask with Source(..., "
+            "mask_field=...), deliver other arrays with extras=, or pass mask_field=None.",
+            *(source.name, _names(unused)),
+        )
+    bos_id = options.bos_id if source.bos_id == "auto" else source.bos_id
+    if spec.packing == "prepacked" and isinstance(bos_id, int):
+        _log.warning("%s: bos_id is not used, since nothing is added to packed rows.", source.name)
 
 
 def field_summaries(catalog: Catalog) -> dict[str, list[FieldSummary]]:

@@ -28,7 +28,7 @@ from tokenstream.text.tokenizer import Tokenizer, load_tokenizer
 from tokenstream.tokens.copying import load_member_field
 from tokenstream.tokens.source import TokenSource
 from tokenstream.tokens.spec import (
-    PackOptions,
+    RowOptions,
     field_summaries,
     find_token_field,
     holds_packed_rows,
@@ -221,7 +221,7 @@ def _kept(table: RunTable, spec: SourceSpec, label: str) -> list[int]:
 
 def _token_field(spec: SourceSpec, catalog: Catalog, notes: list[str]) -> str | None:
     if spec.field is not None:
-        return resolve(spec, catalog, PackOptions(1, eos_id=None, bos_id=None)).field
+        return resolve(spec, catalog, RowOptions(1, eos_id=None, bos_id=None)).field
     try:
         return find_token_field(spec.name, catalog, [spec.mask_field])
     except DataError as error:
@@ -266,7 +266,7 @@ def _packing(
     if holds_packed_rows(catalog):
         notes.append("The samples are rows that are already packed, and are passed through whole.")
         return {}
-    options = PackOptions(seq_len, overlong="split")
+    options = RowOptions(seq_len, overlong="split")
     try:
         plans = {
             way: TokenSource(spec, storage, catalog, replace(options, packing=way), seed=0)

@@ -16,7 +16,7 @@ from tokenstream.errors import StorageError
 from tokenstream.formats import compression, tar
 from tokenstream.formats.index.builder import IndexBuilder
 from tokenstream.formats.index.manifest import ShardEntry
-from tokenstream.formats.index.table import Block
+from tokenstream.formats.index.table import HUGE_BLOCK, SLICE_SIZE, Block
 from tokenstream.formats.samples.describe import SampleInfo
 from tokenstream.formats.samples.encode import EncodedSample
 from tokenstream.storage import Storage, urls
@@ -31,6 +31,7 @@ class EncodedBlock(NamedTuple):
     plain_size: int
     checksum: int
     samples: list[tuple[int, SampleInfo]]  # Each with its offset in the plain block.
+    slices: list[tuple[int, int]]  # Of a huge block: each one's stored size, and checksum.
 
 
 def encode_block(
@@ -38,8 +39,24 @@ def encode_block(
 ) -> EncodedBlock:
     """With no `level`, the block is not compressed."""
     plain = b"".join(chunks)
-    data = plain if level is None else compression.compress_frame(plain, level)
-    return EncodedBlock(data, len(plain), xxhash.xxh3_64_intdigest(plain), samples)
+    if not _needs_slices(plain, samples):
+        data = plain if level is None else compression.compress_frame(plain, level)
+        return EncodedBlock(data, len(plain), xxhash.xxh3_64_intdigest(plain), samples, [])
+    size = SLICE_SIZE
+    parts = [memoryview(plain)[start : start + size] for start in range(0, len(plain), size)]
+    stored = [part if level is None else compression.compress_frame(part, level) for part in parts]
+    checksums = map(xxhash.xxh3_64_intdigest, parts)
+    slices = list(zip(map(len, stored), checksums, strict=True))
+    data = plain if level is None else b"".join(stored)
+    return EncodedBlock(data, len(plain), xxhash.xxh3_64_intdigest(plain), samples, slices)
+
+
+def _needs_slices(plain: bytes, samples: list[tuple[int, SampleInfo]]) -> bool:
+    """Only arrays are read in pieces. Audio, which has checksums, is read by whole blocks."""
+    if len(plain) <= HUGE_BLOCK:
+        return False
+    members = [member for _, sample in samples for member in sample.members]
+    return any(member.arrays for member in members) and not any(m.checksum for m in members)
 
 
 class BlockFile:
@@ -57,6 +74,8 @@ class BlockFile:
         self._run_start = 0
         self._run_first_sample = 0
         self._run_hash = xxhash.xxh3_64()
+        self._tail_hash = xxhash.xxh3_64()  # of what follows the last block
+        self._has_slices = False
 
     def size_with(self, block: EncodedBlock) -> int:
         """About how large the shard would be if it ended after `block`."""
@@ -71,10 +90,20 @@ class BlockFile:
             self._end_run(self._end_table())
         offset = self.size - self._run_start
         self._index.add_block(
-            Block(offset, len(block.data), block.plain_size, block.checksum, block.samples)
+            Block(
+                offset,
+                len(block.data),
+                block.plain_size,
+                block.checksum,
+                block.samples,
+                block.slices,
+            )
         )
         self.keys += [sample.key for _, sample in block.samples]
-        self._write(block.data, block.plain_size)
+        self._tail_hash.reset()
+        self._append(block.data)
+        self._frames += _frame_sizes(block)
+        self._has_slices = self._has_slices or bool(block.slices)
 
     def end(self, name: str, metadata: bytes | None) -> tuple[ShardEntry, bytes]:
         """Write the tail. Returns the shard's entry in a manifest, and its index."""
@@ -87,7 +116,11 @@ class BlockFile:
             self._write(compression.seek_table(self._frames), 0)
         self._end_run(table_at)
         container = "tar" if self._level is None else "zstd"
-        return self._index.finish(name, self.size, container, metadata)
+        entry, index = self._index.finish(name, self.size, container, metadata)
+        entry["tail"] = self._tail_hash.hexdigest()
+        if self._has_slices:
+            entry["sliced"] = True
+        return entry, index
 
     def store(self) -> None:
         self._file.commit()
@@ -109,10 +142,24 @@ class BlockFile:
         self._run_hash.reset()
 
     def _write(self, data: bytes, plain_size: int) -> None:
+        """Any frame but a block."""
+        self._append(data)
+        self._tail_hash.update(data)
+        self._frames.append((len(data), plain_size))
+
+    def _append(self, data: bytes) -> None:
         self._file.write(data)
         self._run_hash.update(data)
-        self._frames.append((len(data), plain_size))
         self.size += len(data)
+
+
+def _frame_sizes(block: EncodedBlock) -> list[tuple[int, int]]:
+    """The stored and the plain size of each of its frames."""
+    if not block.slices:
+        return [(len(block.data), block.plain_size)]
+    starts = range(0, block.plain_size, SLICE_SIZE)
+    plain_sizes = (min(SLICE_SIZE, block.plain_size - start) for start in starts)
+    return list(zip((size for size, _ in block.slices), plain_sizes, strict=True))
 
 
 class PlainFile:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenstream.arguments import whole_number
 from tokenstream.catalog.listing import is_tar_name
+from tokenstream.errors import DataError
 from tokenstream.formats.bf16.container import Profile
 from tokenstream.formats.samples.encode import (
     TOKENS,
@@ -133,9 +134,9 @@ class ShardWriter:
         with self._series.stopping_on_error():
             self._series.flush()
             if not self._count and any(map(is_tar_name, self._folder.root.own_files())):
-                _log.warning(
-                    "No sample was written, so an empty data set replaces the one in %s.",
-                    urls.redact(self._folder.url),
+                raise DataError(
+                    f"No sample was written, so the data set in {urls.redact(self._folder.url)} "
+                    "was kept. To empty the folder, remove it."
                 )
             self._folder.finish(self._series.entries, self._info)
             self._folder.release()

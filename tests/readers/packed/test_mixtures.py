@@ -111,7 +111,7 @@ def test_shares_hold_within_a_point_for_any_lanes(lanes):
     assert np.abs((counts[1000:] - counts[:-1000]) / 1000 - weights).max() <= 0.01
 
 
-@pytest.mark.parametrize("weight", [0, -1, float("nan"), float("inf"), "1"])
+@pytest.mark.parametrize("weight", [-1, 1e-25, 1e308, float("nan"), float("inf"), "1"])
 def test_a_wrong_weight_is_refused(weight):
     with pytest.raises((TypeError, ValueError), match="weight"):
         ts.Mix([("a", 1), ("b", weight)])

@@ -15,6 +15,7 @@ Columns = Mapping[str, NDArray[Any]]
 _BLOCKS = ("block_offset", "block_size", "block_plain_size", "block_checksum", "block_samples")
 _MEMBERS = ("member_extension", "member_offset", "member_size", "member_checksum", "member_arrays")
 _ARRAYS = ("array_kind", "array_offset")
+_SLICES = ("block_slices", "slice_size", "slice_checksum")
 _ALL = ("header", "keys", "meta", *_BLOCKS, "sample_members", *_MEMBERS, *_ARRAYS, "array_shape")
 _LARGEST = 1 << 48  # Nothing real comes near it, and int64 holds sums of such numbers.
 _MOST_AXES = 64  # NumPy's own limit
@@ -52,6 +53,27 @@ def check_members(columns: Columns, extensions: int) -> None:
     ends = np.add(columns["member_offset"], columns["member_size"], dtype=np.uint64)
     last_ends = np.maximum.reduceat(ends, first_members[first_samples])
     need((last_ends <= columns["block_plain_size"]).all(), "a member lies outside its block")
+
+
+def check_slices(columns: Columns, slice_size: int) -> None:
+    if "block_slices" not in columns:
+        return
+    for name in _SLICES:
+        column = columns.get(name)
+        is_sound = column is not None and column.ndim == 1 and column.dtype.kind == "u"
+        need(is_sound, f"the column {name!r} is missing or malformed")
+    counts, sizes = columns["block_slices"].tolist(), columns["slice_size"].tolist()
+    need(
+        len(counts) == len(columns["block_size"])
+        and sum(counts) == len(sizes) == len(columns["slice_checksum"]),
+        "'block_slices' does not add up",
+    )
+    first = 0
+    for block, count in enumerate(counts):
+        fits = count == -(-int(columns["block_plain_size"][block]) // slice_size)
+        fits = fits and sum(sizes[first : first + count]) == columns["block_size"][block]
+        need(not count or fits, "a block's slices do not add up to it")
+        first += count
 
 
 def checked_array_sizes(columns: Columns, kinds: Sequence[ArrayKind], what: str) -> NDArray[Any]:

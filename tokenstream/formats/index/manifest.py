@@ -37,7 +37,14 @@ class FieldSummary(TypedDict):
     values: list[int]  # for each run
 
 
-class ShardEntry(TypedDict):
+class _LaterKeys(TypedDict, total=False):
+    """Those that release 0.1 did not write."""
+
+    tail: str  # the checksum of the shard's bytes after its last block
+    sliced: bool  # whether its huge blocks are stored in slices
+
+
+class ShardEntry(_LaterKeys):
     name: str
     size: int
     # "tar": blocks are byte ranges. "zstd": blocks are frames. "file": a lone npz or npy.

@@ -13,12 +13,20 @@ from numpy.typing import NDArray
 
 from tokenstream.errors import DamagedError, check_version, damaged
 from tokenstream.formats import compression, limits, npy
-from tokenstream.formats.index.columns import check_members, checked_array_sizes, read_header
+from tokenstream.formats.index.columns import (
+    check_members,
+    check_slices,
+    checked_array_sizes,
+    read_header,
+)
 from tokenstream.formats.index.consistency import Inconsistent, need
-from tokenstream.formats.index.manifest import MANIFEST_NAME, FieldSummary, ShardEntry
+from tokenstream.formats.index.manifest import MANIFEST_NAME, FieldSummary, ShardEntry, checksum
 from tokenstream.formats.samples.describe import ArrayKind, SampleInfo
 
-VERSION = 1
+VERSION = 2
+PLAIN_VERSION = 1  # of a table without slices, which release 0.1 reads too
+HUGE_BLOCK = 16 << 20  # A larger one is stored in slices, so that it can be read in pieces.
+SLICE_SIZE = 512 << 10
 
 Integers = NDArray[np.int64]
 
@@ -30,6 +38,16 @@ class Block(NamedTuple):
     checksum: int  # of its plain bytes
     # Each sample, after the number to add to its members' offsets to get offsets in the block.
     samples: Sequence[tuple[int, SampleInfo]]
+    slices: Sequence[tuple[int, int]] = ()  # each one's stored size, and checksum
+
+
+class StoredRange(NamedTuple):
+    """The least that can be fetched and checked: a block, or a slice of a huge one."""
+
+    offset: int
+    size: int
+    plain_size: int
+    checksum: int
 
 
 class Arrays(NamedTuple):
@@ -65,8 +83,13 @@ def encode_table(blocks: Sequence[Block]) -> bytes:
         "array_offset": [array.offset for array in arrays],
         "array_shape": [length for array in arrays for length in array.shape],
     }
+    if slices := [each for block in blocks for each in block.slices]:
+        columns["block_slices"] = [len(block.slices) for block in blocks]
+        columns["slice_size"] = [size for size, _ in slices]
+        columns["slice_checksum"] = [slice_checksum for _, slice_checksum in slices]
+    version = VERSION if slices else PLAIN_VERSION
     texts = {
-        "header": {"version": VERSION, "extensions": list(extensions), "kinds": list(kinds)},
+        "header": {"version": version, "extensions": list(extensions), "kinds": list(kinds)},
         "keys": [sample.key for sample in samples],
         "meta": [s.meta for s in samples] if any(s.meta for s in samples) else None,
     }
@@ -94,11 +117,13 @@ class RunTable:
         stored = npy.read_npz(compression.decompress_frame(frame, size, what), what)
         self._columns = {name: array.load(what) for name, array in stored.items()}
         self._what = what
+        self.checksum = checksum(frame)
         header = self._json("header") if "header" in stored else None
         check_version(what, header.get("version") if type(header) is dict else None, VERSION)
         try:
             self.extensions, self.kinds = read_header(header)
             check_members(self._columns, len(self.extensions))
+            check_slices(self._columns, SLICE_SIZE)
             self._array_sizes = checked_array_sizes(self._columns, self.kinds, what)
         except Inconsistent as fault:
             raise _inconsistent(what, fault) from None
@@ -116,6 +141,20 @@ class RunTable:
     def keys(self) -> list[str]:
         return self._for_each_sample(self._json("keys"), {str}, "keys")
 
+    def keys_between(self, start: int, stop: int) -> list[str]:
+        """`keys[start:stop]`, in a fraction of the time where no key has an escape."""
+        text = self._columns["keys"].tobytes()
+        if text.startswith(b'["') and text.endswith(b'"]') and text.isascii() and b"\\" not in text:
+            keys = text[2:-2].decode().split('","')
+            if len(keys) == self.sample_count:
+                return keys[start:stop]
+        return self.keys[start:stop]
+
+    @property
+    def size(self) -> int:
+        """About its bytes in memory, before anything has been looked up in it."""
+        return sum(column.nbytes for column in self._columns.values()) + self._array_sizes.nbytes
+
     @cached_property
     def meta(self) -> list[dict[str, Any]]:
         """Each sample's scalar metadata."""
@@ -131,6 +170,26 @@ class RunTable:
     @cached_property
     def member_sample(self) -> Integers:
         return self._owners("sample_members")
+
+    def stored_block(self, block: int) -> StoredRange:
+        sizes = self.block_size[block], self.block_plain_size[block]
+        return StoredRange(self.block_offset[block], *sizes, self.block_checksum[block])
+
+    def slices(self, block: int) -> list[StoredRange]:
+        """Empty for a block that is stored whole."""
+        return self._slices_by_block[block] if "block_slices" in self._columns else []
+
+    @cached_property
+    def _slices_by_block(self) -> list[list[StoredRange]]:
+        sizes, checksums = self._columns["slice_size"], self._columns["slice_checksum"]
+        rows, by_block = zip(sizes.tolist(), checksums.tolist(), strict=True), []
+        for block, count in enumerate(self._columns["block_slices"].tolist()):
+            offset, left, slices = self.block_offset[block], self.block_plain_size[block], []
+            for size, slice_checksum in islice(rows, count):
+                slices.append(StoredRange(offset, size, min(left, SLICE_SIZE), slice_checksum))
+                offset, left = offset + size, left - SLICE_SIZE
+            by_block.append(slices)
+        return by_block
 
     def block_range(self, block: int) -> range:
         """The samples of a block."""

@@ -11,8 +11,9 @@ from typing import Any, Literal
 from tokenstream.arguments import optional_count, whole_number
 from tokenstream.audio.decode import HIGHEST_RATE
 from tokenstream.audio.sources import open_clips
+from tokenstream.catalog.mixture import Mix
 from tokenstream.catalog.skipping import DEFAULT_MAX_SKIPPED, SkipPolicy
-from tokenstream.catalog.source import Location, Mix, Source
+from tokenstream.catalog.source import Location, Source
 from tokenstream.errors import require
 from tokenstream.readers.audio.assembly import Recipe, Transform
 from tokenstream.readers.audio.batch import AudioBatch
@@ -108,7 +109,7 @@ class AudioDataset(StreamDataset[AudioBatch]):
             source,
             {"manifest": manifest, "tars": tars, "input_cfg": input_cfg},
             text_field=text_field,
-            skip=options.policy.skips,
+            policy=options.policy,
             storage_options=storage_options,
             counters=counters,
         )
@@ -124,7 +125,7 @@ class AudioDataset(StreamDataset[AudioBatch]):
         """For each source: its `name`, `clips`, `hours`, `share` of an epoch's clips, and
         `repeats`, which is how many times an epoch reads it.
         """
-        return self._reader.stream.summary()
+        return self._stream_reader.stream.summary()
 
 
 def _within(value: object, name: str, least: int, most: int) -> int:

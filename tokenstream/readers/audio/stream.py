@@ -20,7 +20,7 @@ from tokenstream.errors import DataError
 from tokenstream.formats.index.manifest import digest
 from tokenstream.plan.buckets import BucketPlan, draws_for
 from tokenstream.plan.lanes import Steps
-from tokenstream.plan.position import Identity, State, check_identity, refusal
+from tokenstream.plan.position import Identity, Position, State, check_identity, refusal
 from tokenstream.readers.audio.assembly import AudioAssembler, Pick, Recipe
 from tokenstream.readers.audio.batch import AudioBatch
 from tokenstream.readers.stream import Stream
@@ -98,7 +98,7 @@ class AudioStream(Stream[AudioBatch]):
     def ordered_as(self, state: State) -> AudioStream:
         if state.lanes != self.lanes:
             raise refusal(f"lanes: {state.lanes} in the state, {self.lanes} here")
-        if state.notes.get("keys") not in (None, self.notes().get("keys")):
+        if state.notes.get("keys") not in (None, self.notes(state.position).get("keys")):
             check_identity(state.identity, self.identity())  # It may name the cause better.
             raise refusal("the files of a split have other names")
         if state.order == self.order:
@@ -112,7 +112,7 @@ class AudioStream(Stream[AudioBatch]):
             )
         return stream
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self, position: Position) -> dict[str, Any]:
         """A split may go by the clips' keys, which the identity leaves out."""
         keys = [s.table.keys_digest for s in self._sources if s.selection.filter.shares]
         return {"keys": digest(keys)} if keys else {}

@@ -11,7 +11,9 @@ from tokenstream.readers.base import to_tensor
 from tokenstream.readers.packed.batch import IGNORED, PackedBatch, Trace
 from tokenstream.readers.packed.prefetch import BufferSlice
 from tokenstream.runtime.counters import Counters
-from tokenstream.tokens.buffer import DAMAGED, STORED_PADDING, Provenance
+from tokenstream.tokens.buffer import DAMAGED, EXCLUDED, STORED_PADDING, Provenance, WindowBuffer
+
+_COUNTERS = {DAMAGED: "skipped_tokens", EXCLUDED: "excluded_tokens"}
 
 
 class Assembler:
@@ -21,28 +23,22 @@ class Assembler:
         self._offsets = np.arange(self._size, dtype=np.int64)
 
     def batch(self, rows: Sequence[Sequence[BufferSlice]]) -> PackedBatch:
-        slices = [slice for row in rows for slice in row]
+        slices = [piece for row in rows for piece in row]
         tokens, segment_lengths = [], []
         traced: list[tuple[int, Provenance, int, int]] = []
         masked = has_padding = False
         seq_len, filled = self._shape[1], 0
-        for (
-            ids,
-            mask,
-            _,
-            all_lengths,
-            first_segment,
-            lead,
-            origin,
-            padded_buffer,
-        ), start, stop in slices:
-            row = (start + lead) // seq_len
-            first, last = first_segment[row], first_segment[row + 1]
-            tokens.append(ids[start:stop])
-            segment_lengths.append(all_lengths[first:last])
-            traced.append((filled // seq_len, origin, first, last))
+        for buffer, start, stop in slices:
+            row = (start + buffer.lead) // seq_len
+            first, last = buffer.first_segment[row : row + 2]
+            tokens.append(buffer.tokens[start:stop])
+            segment_lengths.append(buffer.lengths[first:last])
+            traced.append((filled // seq_len, buffer.provenance, first, last))
             filled += stop - start
-            masked, has_padding = masked or mask is not None, has_padding or padded_buffer
+            masked = masked or buffer.mask is not None
+            has_padding = has_padding or buffer.has_padding
+            if buffer.marks:
+                self._count_marks(buffer, start, stop)
         lengths = _joined(segment_lengths)
         edges = np.zeros(len(lengths) + 1, np.int64)
         np.add.accumulate(lengths, out=edges[1:])
@@ -57,7 +53,7 @@ class Assembler:
         labels[edges[:-1]] = IGNORED
         padding = padded = 0
         if has_padding:
-            codes = _joined([origin.codes[first:last] for _, origin, first, last in traced])
+            codes = _joined([provenance.codes[first:last] for _, provenance, first, last in traced])
             padding, padded = self._pad(ids, labels, edges, codes)
         self._counters.add("tokens", self._size - padding)
         if masked or ids.ndim > 1:
@@ -90,11 +86,16 @@ class Assembler:
             labels[start:stop] = IGNORED
             if code != STORED_PADDING:
                 ids[start:stop] = self._pad_id
-            if code == DAMAGED:
-                self._counters.add("skipped_tokens", stop - start)
+            if code in _COUNTERS:
+                self._counters.add(_COUNTERS[code], stop - start)
             padding += stop - start
         self._counters.add("padding_tokens", padding)
         return padding, len(segments)
+
+    def _count_marks(self, buffer: WindowBuffer, start: int, stop: int) -> None:
+        for name, places in buffer.marks.items():
+            low, high = np.searchsorted(places, [start, stop]).tolist()
+            self._counters.add(name, high - low)
 
     def _tensor(self, values: NDArray[Any]) -> torch.Tensor:
         if values.ndim == 1:

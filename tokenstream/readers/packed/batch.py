@@ -23,9 +23,9 @@ class Trace:
         if self._found is None:
             names: dict[int, str | None] = {}
             keys: dict[int, list[str]] = {}
-            for row, origin, first, last in self._spans:
-                names[row] = names.get(row) or origin.name
-                keys.setdefault(row, []).extend(origin.keys(first, last))
+            for row, provenance, first, last in self._spans:
+                names[row] = names.get(row) or provenance.name
+                keys.setdefault(row, []).extend(provenance.keys(first, last))
             self._found = list(names.values()), list(keys.values())
         return self._found
 

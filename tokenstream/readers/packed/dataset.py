@@ -1,23 +1,30 @@
 """Documents packed into rows of one length, as one stream that any number of ranks can share."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from tokenstream.arguments import one_of, optional_count, seed_if, whole_number
+from tokenstream.arguments import (
+    MOST_THREADS,
+    one_of,
+    optional_count,
+    seed_if,
+    token_id,
+    whole_number,
+)
+from tokenstream.catalog.mixture import Mix, Schedule, data_spec
 from tokenstream.catalog.skipping import DEFAULT_MAX_SKIPPED, SkipPolicy
-from tokenstream.catalog.snapshots import Snapshot
-from tokenstream.catalog.source import Location, Mix, Source, SpecialId, mix_spec, special_id
+from tokenstream.catalog.source import Location, Source, SpecialId, special_id
+from tokenstream.plan.position import MOST_LANES, NEWEST_ORDER
 from tokenstream.readers.dataset import StreamDataset
 from tokenstream.readers.packed.batch import PackedBatch
-from tokenstream.readers.packed.stream import PackedOptions, PackedStream
+from tokenstream.readers.packed.opening import open_stream
+from tokenstream.readers.packed.options import PackedOptions
 from tokenstream.readers.ranks import RankFinder
 from tokenstream.readers.reader import Reader
 from tokenstream.runtime.counters import Counters
-from tokenstream.storage import Storage
-from tokenstream.tokens.spec import OVERLONG_POLICIES, PACKINGS, PackOptions
+from tokenstream.tokens.spec import OVERLONG_POLICIES, PACKINGS, RowOptions
 
-_log = logging.getLogger("tokenstream")
+_MOST_TOKENS_IN_A_BATCH = 1 << 27  # Such a batch takes 3 GB.
 
 
 class PackedDataset(StreamDataset[PackedBatch]):
@@ -26,7 +33,7 @@ class PackedDataset(StreamDataset[PackedBatch]):
     The source is listed, and indexed if need be, when the data set is made.
 
     Args:
-        source: A URL, glob, brace pattern or list of them; a `Source`; or a `Mix`.
+        source: A URL, glob, brace pattern or list of them; a `Source`, a `Mix` or a `Schedule`.
         seq_len: Tokens in a row.
         batch_size: Rows in a batch, on each rank.
         packing: "concat" cuts documents wherever a row ends. "best_fit" keeps them whole and pads.
@@ -40,17 +47,19 @@ class PackedDataset(StreamDataset[PackedBatch]):
             "error". "auto" splits, except that best fit with loss masks raises.
         extras: Names of arrays with one entry for each token, to deliver in `batch.extras`.
         drop_last: Drop an incomplete last step, instead of filling it with rows without loss.
-        lanes: How many stretches of the epoch are read side by side. By default a loaded state's
-            own; else 16, or 1 without shuffling.
+        order: 2 shuffles widely, and scales to many ranks; 1 is that of release 0.1. By default a
+            loaded state's own; else 2 for over 100 M tokens, of which some were written after 0.1.
+        lanes: How many stretches of a source are read side by side; in order 2, at most. By default
+            a loaded state's own; else 16 in order 1, 1,536 in order 2, or 1 without shuffling.
         rank: With `world_size`, the data-parallel rank. By default, torch.distributed's.
         process_group: The data-parallel group, in place of `rank` and `world_size`.
         on_error: "skip" turns a damaged block into padding, up to `max_skipped` blocks.
-        threads: Windows decoded at once. By default up to 4, or 6 over a network.
+        threads: Windows decoded at once. By default up to 4, or 6 to 32 over a network.
     """
 
     def __init__(
         self,
-        source: Location | Source | Mix,
+        source: Location | Source | Mix | Schedule,
         *,
         seq_len: int,
         batch_size: int = 1,
@@ -63,6 +72,7 @@ class PackedDataset(StreamDataset[PackedBatch]):
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
+        order: Literal[1, 2] | None = None,
         lanes: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -74,8 +84,8 @@ class PackedDataset(StreamDataset[PackedBatch]):
     ) -> None:
         ranks, counters = RankFinder(rank, world_size, process_group), Counters()
         options = PackedOptions(
-            mix=mix_spec(source, storage_options),
-            packing=PackOptions(
+            data=data_spec(source, storage_options),
+            rows=RowOptions(
                 seq_len=whole_number(seq_len, "seq_len", 1),
                 packing=one_of(packing, "packing", PACKINGS),
                 overlong=one_of(overlong, "overlong", OVERLONG_POLICIES),
@@ -83,36 +93,25 @@ class PackedDataset(StreamDataset[PackedBatch]):
                 bos_id=special_id(bos_id, "bos_id"),
                 extras=(extras,) if isinstance(extras, str) else tuple(extras),
             ),
-            pad_id=whole_number(pad_id, "pad_id"),
+            pad_id=token_id(pad_id, "pad_id"),
             seed=seed_if(shuffle, seed),
-            lanes=optional_count(lanes, "lanes"),
-            threads=optional_count(threads, "threads"),
+            order=optional_count(order, "order", limit=NEWEST_ORDER),
+            lanes=optional_count(lanes, "lanes", limit=MOST_LANES),
+            threads=optional_count(threads, "threads", limit=MOST_THREADS),
             policy=SkipPolicy(on_error, max_skipped, counters),
             counters=counters,
         )
-        if whole_number(batch_size, "batch_size", 1) * options.packing.seq_len >= 2**31:
-            raise ValueError("batch_size x seq_len must be below 2**31, since cu_seq_lens is int32")
-        snapshots = [
-            Snapshot.take(
-                spec.urls,
-                Storage(spec.storage_options, counters=counters),
-                name=spec.name,
-                policy=options.policy,
-            )
-            for spec in options.mix.sources
-        ]
-        stream = PackedStream.open(options, snapshots)
+        size = whole_number(batch_size, "batch_size", 1) * options.rows.seq_len
+        whole_number(size, "batch_size x seq_len", limit=_MOST_TOKENS_IN_A_BATCH)
+        stream = open_stream(options)
         super().__init__(
             Reader(
                 stream, batch_size=batch_size, drop_last=drop_last, ranks=ranks, counters=counters
             )
         )
-        if len(snapshots) > 1:
-            for line in self.summary():
-                _log.info("%(name)s: %(share).3f of the tokens, %(repeats).2f times an epoch", line)
 
     def summary(self) -> list[dict[str, Any]]:
         """For each source: its `name`, `share`, `documents`, `tokens` and `rows`, and `repeats`,
         which is how many times an epoch reads it.
         """
-        return self._reader.stream.summary()
+        return self._stream_reader.stream.summary()

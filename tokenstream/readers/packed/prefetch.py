@@ -1,167 +1,262 @@
-"""Rows of the stream as stretches of buffers, which threads fill ahead of their use."""
+"""Rows of the stream as slices of buffers, which threads fill ahead of their use."""
 
+import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
-from tokenstream.catalog.runs import SKIPPABLE, FetchedRun, RunReader
+import numpy as np
+
 from tokenstream.catalog.skipping import SkipPolicy
-from tokenstream.plan.dealing import Dealer, Visit, visits
-from tokenstream.plan.mixing import Mixer
-from tokenstream.plan.windows import Pass, Window
+from tokenstream.plan.dealing import Dealer, Visit
+from tokenstream.readers.packed.phases import Phase
+from tokenstream.runtime.sharing import SharedValues
 from tokenstream.runtime.threads import ThreadPool, usable_cores
-from tokenstream.storage import urls
-from tokenstream.tokens.buffer import DAMAGED, WindowBuffer, blank_buffer, fill_buffer
+from tokenstream.tokens.buffer import WindowBuffer
+from tokenstream.tokens.legs import Stop
+from tokenstream.tokens.loading import WindowLoader
+from tokenstream.tokens.route import Route
 from tokenstream.tokens.source import TokenSource
 
 BufferSlice = tuple[WindowBuffer, int, int]
 
-_REMOTE_WINDOWS = 6  # in the making at once; they mostly wait for the network
+# Windows in the making at once. Over a network they mostly wait, and small ones wait the most.
+_LOCAL_THREADS = 4
+_REMOTE_THREADS = 6
+_REMOTE_THREADS_FOR_SMALL_WINDOWS = 32
 _REMOTE_REQUESTS = 16
-_RUNS_KEPT = 6
-_WINDOWS_AHEAD = 4  # shared among the lanes, beyond the one that each loads when half way through
+_SMALL_WINDOW = 2 << 20
+
+_BYTES_AHEAD = 54 << 20  # over all lanes
+_MOST_WINDOWS_AHEAD = 4  # of one lane
+_MANY_BYTES_HELD = 128 << 20  # From here on, a lane lets go of what it has delivered.
+_ROWS_DEALT_AT_ONCE = 2048
 
 
-class EpochRange(NamedTuple):
-    """Where an epoch lies in its sources' passes."""
+class Buffers:
+    """Loads windows on threads, each once however many lanes meet in it."""
 
-    rows: int
-    first_row: int  # above 0 where epochs are cut from one endless mixture
-    number: int  # part of the seed of each pass
-
-
-class Prefetcher:
     def __init__(
-        self,
-        sources: Sequence[TokenSource],
-        mixer: Mixer,
-        epoch: EpochRange,
-        policy: SkipPolicy,
-        threads: int | None,
+        self, sources: Iterable[TokenSource], seq_len: int, policy: SkipPolicy, threads: int | None
     ) -> None:
-        self._sources, self._mixer, self._epoch = sources, mixer, epoch
-        self._lanes = lanes = mixer.lanes
-        self._policy, self._seq_len = policy, sources[0].spec.seq_len
-        remote = any(not urls.is_local(s.url) for one in sources for s in one.catalog.shards)
-        self._fillers = ThreadPool(
-            threads or (_REMOTE_WINDOWS if remote else min(usable_cores(), 4)), "fill"
-        )
+        remote = [source for source in sources if source.is_remote]
+        default = _REMOTE_THREADS if remote else min(usable_cores(), _LOCAL_THREADS)
+        if any(source.is_wide and source.lane_memory < _SMALL_WINDOW for source in remote):
+            default = _REMOTE_THREADS_FOR_SMALL_WINDOWS
+        self.pool = ThreadPool(threads or default, "fill")
+        self.spare_thread = ThreadPool(1, "fill")
         self._fetchers = ThreadPool(_REMOTE_REQUESTS, "fetch") if remote else None
-        readers = [RunReader(source.storage) for source in sources]
+        self._loader = WindowLoader(policy, self._fetchers)
+        self._seq_len = seq_len
+        self._buffers = SharedValues[WindowBuffer]()
+        self.indexes = self._loader.indexes
+        self.preloaded: dict[object, WindowBuffer] = {}
+        self.delivered: list[BufferSlice] = []
 
-        # Neighbouring lanes share a run, and so do the windows of a small source.
-        @lru_cache(maxsize=_RUNS_KEPT)
-        def fetch(source: int, run: int) -> FetchedRun:
-            return readers[source].fetch(sources[source].catalog.run(run), salvage=policy.skips)
+    def key_of(self, stop: Stop) -> object:
+        # Lanes whose rows begin at different places in a window cut it differently.
+        return stop.key, stop.visit.origin % self._seq_len
 
-        self._fetch = fetch
-        self._passes = [
-            lru_cache(maxsize=4)(partial(source.plan, lanes, epoch.number, number))
-            for number, source in enumerate(sources)
-        ]
-        self._deal = Dealer(mixer).deal
-        self._cursors: dict[tuple[int, int], _Cursor] = {}
-        # Lanes that meet inside one window share it.
-        self._loads: WeakValueDictionary[tuple[int, ...], Future[WindowBuffer]] = (
-            WeakValueDictionary()
+    def load(self, stop: Stop) -> WindowBuffer:
+        key, load = (
+            self.key_of(stop),
+            partial(self._loader.load, stop.source, stop.visit, self._seq_len),
         )
-        self._filler = [(blank_buffer(sources[0], Window(0, self._seq_len, ())), 0, self._seq_len)]
+        buffer = self._buffers.get(key, lambda: self.preloaded.pop(key, None) or load())
+        return buffer if buffer.is_whole else load()
 
-    def begin(self, rows: Iterable[int]) -> None:
-        """Start loading the first window of each lane, in the order that `rows` will need them."""
-        dealer = Dealer(self._mixer)
-        for row in islice(rows, 2 * self._lanes * len(self._sources)):
-            if row < self._epoch.rows:
-                source, lane, draw = dealer.deal(self._epoch.first_row + row)
-                if (source, lane) not in self._cursors:
-                    self._open(source, lane, draw)
-
-    def row(self, row: int) -> list[BufferSlice]:
-        """One slice, or more where the row crosses into the next window. Rows must rise."""
-        if row >= self._epoch.rows:
-            return self._filler
-        source, lane, draw = self._deal(self._epoch.first_row + row)
-        cursor = self._cursors.get((source, lane)) or self._open(source, lane, draw)
-        start = draw * self._seq_len
-        stop = start + self._seq_len
-        if stop <= cursor.quiet_until:
-            return [(cursor.buffer, start - cursor.origin, stop - cursor.origin)]
-        return cursor.slices(start, stop, _WINDOWS_AHEAD // len(self._cursors))
+    def release_delivered(self) -> None:
+        """To be called once a batch has copied its slices."""
+        for buffer, start, stop in self.delivered:
+            buffer.release(start, stop)
+        self.delivered.clear()
 
     def close(self) -> None:
         if self._fetchers:
             self._fetchers.close(wait=False)
-        self._fillers.close()
+        self.pool.close()
+        self.spare_thread.close()
         if self._fetchers:
             self._fetchers.close()
-        self._cursors.clear()
-        self._fetch.cache_clear()
+        self.preloaded.clear()
 
-    def _open(self, source: int, lane: int, draw: int) -> "_Cursor":
-        draws = range(
-            draw, self._mixer.count(source, self._epoch.first_row + self._epoch.rows, lane)
+
+class Prefetcher:
+    """One reader's rows of one phase. It looks ahead through `rows`, to open lanes in time."""
+
+    def __init__(self, phase: Phase, rows: Iterable[int], buffers: Buffers) -> None:
+        """`rows` rise, and count from the phase's first."""
+        self._phase = phase
+        self._rows = iter(rows)
+        self._buffers = buffers
+        self._dealer = Dealer(phase.mixer)
+        self._routes = [Route(m.source, m.bookmark, buffers.indexes) for m in phase.members]
+        self._lanes: dict[int, _Lane] = {}
+        self._bytes_held = 0
+
+    def __iter__(self) -> Iterator[list[BufferSlice]]:
+        """For each row one slice, or more where it crosses into the next window."""
+        seq_len, lanes, upcoming = self._phase.seq_len, self._lanes, self._open_next_rows()
+        while dealt := upcoming:
+            upcoming = self._open_next_rows()
+            for number, draw in dealt:
+                lane, start = lanes[number], draw * seq_len
+                if start + seq_len <= lane.quiet_until:
+                    yield [(lane.buffer, start - lane.origin, start + seq_len - lane.origin)]
+                else:
+                    yield lane.slices(start, start + seq_len, self._bytes_held)
+
+    def first_stops(self) -> Iterator[Stop]:
+        """The first window of each lane that the first rows need, with nothing loaded."""
+        seen = set()
+        for number, draw in self._deal():
+            if number not in seen:
+                seen.add(number)
+                yield from islice(self._stops(number, draw), 1)
+
+    def _deal(self) -> list[tuple[int, int]]:
+        rows = np.fromiter(islice(self._rows, _ROWS_DEALT_AT_ONCE), np.int64)
+        if not len(rows):
+            return []
+        lanes, draws = self._dealer.deal(self._phase.first_row + rows)
+        return list(zip(lanes.tolist(), draws.tolist(), strict=True))
+
+    def _open_next_rows(self) -> list[tuple[int, int]]:
+        dealt = self._deal()
+        for number, draw in dealt:
+            if number not in self._lanes:
+                source = self._phase.members[self._dealer.lane_of(number)[0]].source
+                self._bytes_held += source.lane_memory
+                self._lanes[number] = _Lane(
+                    self._stops(number, draw), source, self._buffers, self._phase.seq_len
+                )
+        return dealt
+
+    def _stops(self, number: int, draw: int) -> Iterator[Stop]:
+        phase, (source, lane) = self._phase, self._dealer.lane_of(number)
+        last = phase.mixer.count(source, phase.first_row + phase.rows, lane)
+        yield from self._routes[source].stops(
+            lane, range(draw * phase.seq_len, last * phase.seq_len)
         )
-        rows = self._sources[source].rows
-        upcoming = visits(self._passes[source], rows, self._seq_len, self._lanes, lane, draws)
-        cursor = self._cursors[source, lane] = _Cursor(upcoming, partial(self._load, source))
-        return cursor
-
-    def _load(self, source: int, visit: Visit) -> "Future[WindowBuffer]":
-        key = source, visit.repeat, visit.window.start
-        if (future := self._loads.get(key)) is None:
-            plan = self._passes[source](visit.repeat)
-            future = self._loads[key] = self._fillers.submit(self._fill, source, plan, visit.window)
-        return future
-
-    def _fill(self, number: int, plan: Pass, window: Window) -> WindowBuffer:
-        source = self._sources[number]
-        fetch, wanted = partial(self._fetch, number), [part.run for part in window.parts]
-        try:
-            if self._fetchers:
-                runs = [job.result() for job in [self._fetchers.submit(fetch, r) for r in wanted]]
-            else:
-                runs = [fetch(run) for run in wanted]
-        except SKIPPABLE as error:
-            # Without every run's table, nothing in the window can be placed.
-            self._policy.handle(error, str(error))
-            return blank_buffer(source, window, DAMAGED)
-        return fill_buffer(source, plan, window, runs, self._policy)
 
 
-class _Cursor:
-    """One lane's way through one source."""
+class _Loaded(NamedTuple):
+    start: int
+    stop: int
+    origin: int
+    buffer: WindowBuffer
+
+
+class _Lane:
+    """One lane's way through one source. Threads both plan and load its windows.
+
+    Each request brings the next window, or as many small ones as hold a few rows.
+    """
 
     buffer: WindowBuffer
 
     def __init__(
-        self, upcoming: Iterator[Visit], load: Callable[[Visit], "Future[WindowBuffer]"]
+        self, stops: Iterator[Stop], source: TokenSource, buffers: Buffers, seq_len: int
     ) -> None:
-        self._upcoming, self._load = upcoming, load
-        self._queue: deque[tuple[Visit, Future[WindowBuffer]]] = deque()  # the current window first
-        self.origin = 0
+        self.origin = 0  # the position of `buffer`'s first token
         self.quiet_until = -1  # Up to here, rows lie in `buffer` and there is nothing to start.
-        self._extend(1)
+        self._released = 0
+        self._source = source
+        self._buffers = buffers
+        self._seq_len = seq_len
+        self._loaded: deque[_Loaded] = deque()
+        self._requests: deque[Future[list[_Loaded]]] = deque()
+        self._queue = _StopQueue(stops, buffers.load)
+        self._window_tokens = source.lane_memory * source.tokens // source.memory
+        self._request(2 * seq_len)
 
-    def slices(self, start: int, stop: int, ahead: int) -> list[BufferSlice]:
+    def slices(self, start: int, stop: int, bytes_held: int) -> list[BufferSlice]:
+        """`bytes_held` is about what all the open lanes hold, a window each."""
+        ahead = _BYTES_AHEAD / bytes_held  # in windows
+        part = min(0.5, ahead) if self._source.is_wide else 0.5
+        notice = max(self._seq_len, int(part * self._window_tokens))
+        self._queue.needed_from = start
         slices = []
         while start < stop:
-            while self._queue[0][0].stop <= start:
-                self._queue.popleft()
-                self._extend(1, reaching=start)
-            visit, future = self._queue[0]
-            middle = (visit.start + visit.stop) // 2
-            self._extend(1 + ahead + (stop > middle))
-            self.buffer, self.origin = future.result(), visit.origin
-            self.quiet_until = visit.stop if stop > middle else middle
-            slices.append((self.buffer, start - visit.origin, min(stop, visit.stop) - visit.origin))
-            start = visit.stop
+            while not self._loaded or self._loaded[0].stop <= start:
+                if self._loaded:
+                    self._loaded.popleft()
+                else:
+                    self._receive(notice + self._seq_len)
+            current = self._loaded[0]
+            slices.append(
+                (current.buffer, start - current.origin, min(stop, current.stop) - current.origin)
+            )
+            start = current.stop
+
+        runs_low = self._loaded[-1].stop - notice
+        while len(self._requests) < min(int(ahead), _MOST_WINDOWS_AHEAD) + (stop > runs_low):
+            self._request(notice + self._seq_len)
+        self.quiet_until = current.stop if stop > runs_low else min(current.stop, runs_low)
+        if self._source.is_wide and bytes_held > _MANY_BYTES_HELD:
+            self._release(current, min(stop, current.stop))
+        self.buffer, self.origin = current.buffer, current.origin
         return slices
 
-    def _extend(self, size: int, reaching: int = -1) -> None:
-        while len(self._queue) < size and (visit := next(self._upcoming, None)):
-            if visit.stop > reaching:
-                self._queue.append((visit, self._load(visit)))
+    def _release(self, current: _Loaded, delivered: int) -> None:
+        """A quarter of a window at a time, so that on average a lane holds five eighths."""
+        step, released = self._window_tokens // 4, max(self._released, current.start)
+        if delivered - released >= step:
+            own = (current.buffer, released - current.origin, delivered - current.origin)
+            self._buffers.delivered.append(own)
+            self._released = released = delivered
+        self.quiet_until = min(self.quiet_until, released + step)
+
+    def _request(self, tokens: int) -> None:
+        self._requests.append(self._queue.reserve())
+        self._buffers.pool.submit(self._queue.load_next, tokens)
+
+    def _receive(self, tokens: int) -> None:
+        if not self._requests:
+            self._request(tokens)
+        loaded = self._requests.popleft().result()
+        if not loaded and self._queue.has_ended:
+            raise RuntimeError(f"The plan of {self._source.name} ended early. Please report this.")
+        self._loaded += loaded
+
+
+class _StopQueue:
+    """Hands a lane's windows to threads, whose results keep the order of `reserve`."""
+
+    def __init__(self, stops: Iterator[Stop], load: Callable[[Stop], WindowBuffer]) -> None:
+        self.needed_from = 0  # Where ranks share a lane, one may pass over whole windows.
+        self.has_ended = False
+        self._stops = stops
+        self._load = load
+        self._lock = threading.Lock()
+        self._reserved: deque[Future[list[_Loaded]]] = deque()
+
+    def reserve(self) -> "Future[list[_Loaded]]":
+        self._reserved.append(Future())
+        return self._reserved[-1]
+
+    def load_next(self, tokens: int) -> None:
+        try:
+            with self._lock:
+                result = self._reserved.popleft()
+                stops = self._take(tokens)
+            result.set_result([_loaded(stop.visit, self._load(stop)) for stop in stops])
+        except BaseException as error:
+            result.set_exception(error)
+
+    def _take(self, tokens: int) -> list[Stop]:
+        taken: list[Stop] = []
+        for stop in self._stops:
+            if stop.visit.stop > self.needed_from:
+                taken.append(stop)
+                if stop.visit.stop - taken[0].visit.start >= tokens:
+                    return taken
+        self.has_ended = True
+        return taken
+
+
+def _loaded(visit: Visit, buffer: WindowBuffer) -> _Loaded:
+    return _Loaded(visit.start, visit.stop, visit.origin, buffer)

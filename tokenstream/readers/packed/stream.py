@@ -1,178 +1,267 @@
-"""The stream of packed rows, from one source or a mixture."""
+"""The stream of packed rows, from one source, a mixture or a schedule of them."""
 
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Generator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
-from fractions import Fraction
-from itertools import chain
+from functools import cached_property
 from typing import Any
 
-from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.catalog.snapshots import Snapshot
-from tokenstream.catalog.source import MixSpec
 from tokenstream.errors import DataError
+from tokenstream.plan import allocation
 from tokenstream.plan.lanes import Ranks, Steps
-from tokenstream.plan.mixing import Mixer
-from tokenstream.plan.position import Identity, State, refusal
-from tokenstream.readers.packed.assembly import Assembler
+from tokenstream.plan.position import LARGEST_COUNT, Identity, Position, State, not_a_state, refusal
+from tokenstream.readers.packed import steering
 from tokenstream.readers.packed.batch import PackedBatch
-from tokenstream.readers.packed.prefetch import EpochRange, Prefetcher
+from tokenstream.readers.packed.options import PackedOptions
+from tokenstream.readers.packed.phases import Phase, Shelf, Sources
+from tokenstream.readers.packed.reading import read_batches
+from tokenstream.readers.packed.steering import Start
+from tokenstream.readers.packed.tracing import trace_rows
 from tokenstream.readers.stream import Stream
-from tokenstream.runtime.counters import Counters
-from tokenstream.tokens.source import TokenSource
-from tokenstream.tokens.spec import PackOptions
+from tokenstream.tokens.counts import keys_digest
+from tokenstream.tokens.indexes import RunIndexes
+from tokenstream.tokens.route import Route
+from tokenstream.tokens.source import NARROW_LANES, TokenSource, window_size_for
 
-DEFAULT_LANES = 16
-
+_COUNTERS = (
+    *("tokens", "padding_tokens", "skipped_blocks", "skipped_tokens"),
+    *("excluded_documents", "excluded_tokens", "truncated_without_targets"),
+)
 _NOTABLE_OVERLAP = 4
 _NOTABLE_OVERLAP_UNSHUFFLED = 32  # Validation sets are small, and most are read on one lane.
 
 
-@dataclass(frozen=True, kw_only=True)
-class PackedOptions:
-    """A PackedDataset's arguments, checked."""
-
-    mix: MixSpec
-    packing: PackOptions
-    pad_id: int
-    seed: int | None  # None keeps the stored order
-    lanes: int | None
-    threads: int | None
-    policy: SkipPolicy
-    counters: Counters
-
-    @property
-    def shares(self) -> list[float]:
-        total = math.fsum(self.mix.weights)  # sum() rounds differently between Python releases.
-        return [weight / total for weight in self.mix.weights]
-
-    @property
-    def epoch_rows(self) -> int | None:
-        tokens = self.mix.epoch_tokens
-        return -(-tokens // self.packing.seq_len) if tokens else self.mix.epoch_rows
-
-
 class PackedStream(Stream[PackedBatch]):
+    """Each epoch starts every source afresh, unless epochs are cut from one endless stream.
+
+    They are when a Mix gives their length, and when the stream has a `start` in an earlier run.
+    """
+
     snapshots: Sequence[Snapshot]
 
-    def __init__(
-        self,
-        options: PackedOptions,
-        snapshots: Sequence[Snapshot],
-        sources: Sequence[TokenSource],
-        lanes: int,
-    ) -> None:
-        self._options = options
+    def __init__(self, sources: Sources, lanes: int | None, start: Start | None = None) -> None:
+        self._options = options = sources.options
         self._sources = sources
-        self.snapshots = snapshots
-        self.lanes = lanes
-        # Padding differs between sources, and weights are shares of tokens, not of rows.
-        pairs = zip(options.shares, sources, strict=True)
-        self._mixer = Mixer([Fraction(share) * s.rows / s.tokens for share, s in pairs], lanes)
-        self.rows = options.epoch_rows or self._mixer.rows_to_cover([s.rows for s in sources])
+        self._start = start
+        self.snapshots = sources.snapshots
+        self.order = sources.order
+        self.lanes = lanes or _default_lanes(options, self.order)
+        has_length = not options.data.is_schedule and options.phases[0].rows is not None
+        self._is_endless = start is not None or has_length
 
-    @classmethod
-    def open(
-        cls, options: PackedOptions, snapshots: Sequence[Snapshot], lanes: int | None = None
-    ) -> PackedStream:
-        sources = [
-            TokenSource(spec, s.storage, s.catalog, options.packing, seed=options.seed, share=share)
-            for spec, s, share in zip(options.mix.sources, snapshots, options.shares, strict=True)
+        shelf = start.shelf if start else Shelf.empty(0, len(self.snapshots))
+        self._first_epoch = self._phases_from(shelf)
+        self.rows = sum(phase.rows for phase in self._first_epoch)
+        if self.rows >= LARGEST_COUNT:
+            raise ValueError(f"An epoch of {self.rows:,} rows is over the limit of 2**48.")
+        bookmarks = self._first_epoch[-1].shelf.own
+        self._planned = [
+            sources.get(number, bookmark.window_size if bookmark else window_size_for(1))
+            for number, bookmark in enumerate(bookmarks)
         ]
-        for source in sources:
-            if (source.token_shape, source.extras) != (sources[0].token_shape, sources[0].extras):
-                raise DataError(
-                    f"{sources[0].name} and {source.name} cannot share a batch: "
-                    "their stacked codebooks, or the dtypes or shapes of their extras, differ."
-                )
-        for snapshot in snapshots:
+        _check_alike([member.source for phase in self._first_epoch for member in phase.members])
+        for snapshot in self.snapshots:
             snapshot.remember()
-        default_lanes = 1 if options.seed is None else DEFAULT_LANES
-        return cls(options, snapshots, sources, lanes or options.lanes or default_lanes)
 
     def identity(self) -> Identity:
-        options = self._options
+        options, phases = self._options, self._options.phases
+        is_schedule, is_mixture = options.data.is_schedule, len(self._planned) > 1
         own = {
             "shuffle": options.seed is not None,
             "seed": options.seed,
-            "seq_len": options.packing.seq_len,
+            "seq_len": options.rows.seq_len,
             "pad_id": options.pad_id,
-            "epoch_rows": options.epoch_rows,
+            "epoch_rows": None if is_schedule else phases[0].rows,
+            "schedule": [[rows, [*shares.items()]] for shares, rows in phases]
+            if is_schedule
+            else None,
         }
-        sources = [
-            source.identity() | {"share": share if len(self._sources) > 1 else None}
-            for source, share in zip(self._sources, options.shares, strict=True)
-        ]
+        shares = phases[0].shares if is_mixture and not is_schedule else {}
+        sources = [s.identity() | {"share": shares.get(n)} for n, s in enumerate(self._planned)]
         return Identity(own, sources)
 
+    def notes(self, position: Position) -> dict[str, Any]:
+        phase, rows = self._phase_at(position)
+        phase = phase.with_tokens_before(self._tokens_before(position.epoch))
+        start = self._start
+        if start is not None and not self._options.data.is_schedule:
+            start = Start(start.epoch, phase.shelf)  # It gives the same stream, and is saved once.
+        notes = steering.to_notes(phase, rows, start)
+        notes["position"] = list(position)
+        return notes | {"keys": self._keys} if self._keys else notes
+
     def batches(self, epoch: int, steps: Steps) -> Generator[PackedBatch, None, None]:
-        options = self._options
-        if options.epoch_rows:
-            place = EpochRange(rows=self.rows, first_row=epoch * self.rows, number=0)
-        else:
-            place = EpochRange(rows=self.rows, first_row=0, number=epoch)
-        assembler = Assembler(
-            steps.batch_size, options.packing.seq_len, options.pad_id, options.counters
-        )
-        prefetcher = Prefetcher(self._sources, self._mixer, place, options.policy, options.threads)
-        with closing(prefetcher):
-            prefetcher.begin(chain.from_iterable(steps))
-            for step in steps:
-                yield assembler.batch([prefetcher.row(row) for row in step])
+        phases = self.phases_of(epoch)
+        return read_batches(phases, steps, self._options, lambda: self.phases_of(epoch + 1)[0])
 
     def with_snapshots(self, snapshots: Sequence[Snapshot | None]) -> PackedStream:
         chosen = [new or old for new, old in zip(snapshots, self.snapshots, strict=True)]
         if [s.catalog.digest for s in chosen] == [s.catalog.digest for s in self.snapshots]:
             return self
-        return PackedStream.open(self._options, chosen, self.lanes)
+        return PackedStream(Sources(self._options, chosen, self.order), self.lanes, self._start)
 
     def ordered_as(self, state: State) -> PackedStream:
-        if state.lanes == self.lanes:
+        sources = self._sources_for(state)
+        start = steering.start_of(state, sources)
+        epochs = state.position.epoch - (start.epoch if start else 0)
+        if not 0 <= epochs * self.rows * self._options.rows.seq_len < LARGEST_COUNT << 8:
+            raise not_a_state(state.position)
+        if sources is self._sources and state.lanes == self.lanes and not (start or self._start):
             return self
-        if self._options.lanes is not None:
-            raise refusal(f"lanes: {state.lanes} in the state, {self.lanes} here")
-        return PackedStream(self._options, self.snapshots, self._sources, state.lanes)
+        return PackedStream(sources, state.lanes, start)
+
+    def continued(self, state: State) -> tuple[PackedStream, Position]:
+        sources = self._sources_for(state)
+        start = steering.continuation(state, sources, self.identity())
+        return PackedStream(sources, state.lanes, start), Position(start.epoch, 0)
+
+    def restarted_at(self, epoch: int) -> PackedStream:
+        if self._start is None:
+            return self
+        start = Start(epoch, self.phases_of(epoch)[0].shelf_after(0))
+        return PackedStream(self._sources, self.lanes, start)
 
     def summary(self) -> list[dict[str, Any]]:
-        lines = []
-        for number, source in enumerate(self._sources):
-            drawn = sum(self._mixer.count(number, self.rows, lane) for lane in range(self.lanes))
-            line = {
+        drawn, shares = [0] * len(self._planned), [0.0] * len(self._planned)
+        for phase, plan in zip(self._first_epoch, self._options.phases, strict=True):
+            drawn_by_end = zip(phase.members, phase.drawn(phase.rows), strict=True)
+            for member, tokens in drawn_by_end:
+                drawn[member.number] += int(tokens.sum()) // phase.seq_len
+                shares[member.number] += plan.shares[member.number] * (phase.rows / self.rows)
+        return [
+            {
                 "name": source.name,
-                "share": self._options.shares[number],
+                "share": shares[number],
                 "documents": source.counts["documents"],
                 "tokens": source.tokens,
                 "rows": source.rows,
-                "repeats": drawn / source.rows,
+                "repeats": drawn[number] / source.rows,
             }
-            lines.append(line)
-        return lines
+            for number, source in enumerate(self._planned)
+        ]
+
+    def progress(self, position: Position) -> list[dict[str, Any]]:
+        phase, rows = self._phase_at(position)
+        in_this_epoch = self._tokens_read(phase.shelf_after(rows))
+        totals = map(operator.add, self._tokens_before(position.epoch), in_this_epoch)
+        return [
+            {"name": source.name, "tokens": tokens, "passes": tokens / source.tokens}
+            for source, tokens in zip(self._planned, totals, strict=True)
+        ]
+
+    def rows_at(self, epoch: int, rows: range) -> list[list[dict[str, Any]]]:
+        return trace_rows(self.phases_of(epoch), rows)
 
     def stats(self, counts: dict[str, float]) -> dict[str, float]:
-        stats = {
-            "tokens": 0,
-            "padding_tokens": 0,
-            "skipped_blocks": 0,
-            "skipped_tokens": 0,
-        } | counts
+        stats = dict.fromkeys(_COUNTERS, 0) | counts
         left_out: Counter[str] = Counter()
-        for source in self._sources:
+        for source in self._planned:
             left_out.update(source.left_out())
         places = stats["tokens"] + stats["padding_tokens"]
         return {**stats, "padding": stats["padding_tokens"] / (places or 1), **left_out}
 
     def advice(self, ranks: Ranks) -> str | None:
-        overlap = ranks.world_size // math.gcd(ranks.world_size, self.lanes)
+        size = ranks.world_size
+        overlap = size // math.gcd(size, self.lanes)
         shuffles = self._options.seed is not None
         if overlap < (_NOTABLE_OVERLAP if shuffles else _NOTABLE_OVERLAP_UNSHUFFLED):
             return None
-        better = ranks.world_size * -(-DEFAULT_LANES // ranks.world_size)
+        better = size * -(-NARROW_LANES // size)
+        if self.order > 1:
+            better = size << max(0, (allocation.DEFAULT_LANES // size).bit_length() - 1)
         return (
-            f"With {ranks.world_size} ranks and {self.lanes} lanes, {overlap} ranks fetch and "
-            f"decode each block. The batches are right, but a new run is cheaper with "
-            f"lanes={better}."
+            f"With {size} ranks and {self.lanes} lanes, {overlap} ranks fetch and decode each "
+            f"block. The batches are right, but a new run is cheaper with lanes={better}."
         )
+
+    @cached_property
+    def _keys(self) -> dict[str, str]:
+        """By the digest of each source's data, that of its files' names, where those matter."""
+        found = {s.catalog.digest: keys_digest(s.catalog, s.spec) for s in self._planned}
+        return {data: keys for data, keys in found.items() if keys}
+
+    def _sources_for(self, state: State) -> Sources:
+        options = self._options
+        if options.lanes not in (None, state.lanes):
+            raise refusal(f"lanes: {state.lanes} in the state, {self.lanes} here")
+        saved_keys = state.notes.get("keys")
+        for data, keys in saved_keys.items() if isinstance(saved_keys, dict) else ():
+            if self._keys.get(data, keys) != keys:
+                raise refusal("a source's files have other names, so its split keeps other ones")
+        if state.order == self.order:
+            return self._sources
+        if options.order is not None and options.seed is not None:
+            raise refusal(f"order: {state.order} in the state, {self.order} here")
+        return Sources(options, self.snapshots, state.order)
+
+    def _phases_from(self, shelf: Shelf) -> list[Phase]:
+        phases: list[Phase] = []
+        for plan in self._options.phases:
+            shelf = phases[-1].shelf_after(phases[-1].rows) if phases else shelf
+            phases.append(Phase.begin(self._sources, plan, shelf, self.lanes))
+        return phases
+
+    def phases_of(self, epoch: int) -> list[Phase]:
+        phases, since = self._first_epoch, epoch - (self._start.epoch if self._start else 0)
+        if since < 0 or since * self.rows >= 1 << 56:
+            first = epoch - since
+            raise ValueError(
+                f"This stream has no epoch {epoch:,}: it begins with epoch {first:,}, and ends at "
+                "the limit of 2**56 rows."
+            )
+        if not since:
+            return phases
+        if len(phases) == 1:
+            later = phases[0].later(since * self.rows)
+            return [later if self._is_endless else phases[0].reseeded(epoch)]
+        if not self._is_endless:
+            return self._phases_from(Shelf.empty(epoch, len(self.snapshots)))
+        for _ in range(since):
+            phases = self._phases_from(phases[-1].shelf_after(phases[-1].rows))
+        return phases
+
+    def _phase_at(self, position: Position) -> tuple[Phase, int]:
+        """The phase, and the rows of it that lie behind the position."""
+        (*earlier, last), rows = self.phases_of(position.epoch), min(position.rows, self.rows)
+        for phase in earlier:
+            if rows < phase.rows:
+                return phase, rows
+            rows -= phase.rows
+        return last, rows
+
+    def _tokens_before(self, epoch: int) -> list[int]:
+        """Where each epoch starts afresh, its own bookmarks know nothing of those before it."""
+        if self._is_endless or not epoch:
+            return [0] * len(self._planned)
+        return [epoch * tokens for tokens in self._tokens_in_an_epoch]
+
+    @cached_property
+    def _tokens_in_an_epoch(self) -> list[int]:
+        last = self._first_epoch[-1]
+        return self._tokens_read(last.shelf_after(last.rows))
+
+    def _tokens_read(self, shelf: Shelf) -> list[int]:
+        indexes = RunIndexes()
+        return [
+            Route(source, bookmark, indexes).tokens_read() if bookmark else 0
+            for source, bookmark in zip(self._planned, shelf.own, strict=True)
+        ]
+
+
+def _default_lanes(options: PackedOptions, order: int) -> int:
+    if options.seed is None:
+        return 1
+    return NARROW_LANES if order == 1 else allocation.DEFAULT_LANES
+
+
+def _check_alike(sources: Sequence[TokenSource]) -> None:
+    for source in sources:
+        if (source.token_shape, source.extras) != (sources[0].token_shape, sources[0].extras):
+            raise DataError(
+                f"{sources[0].name} and {source.name} cannot share a batch: "
+                "their stacked codebooks, or the dtypes or shapes of their extras, differ."
+            )

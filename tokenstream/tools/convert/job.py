@@ -21,7 +21,7 @@ from tokenstream.formats.samples.encode import TOKENS
 from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.storage import FileInfo, Storage, urls
-from tokenstream.tokens.spec import PackOptions, field_summaries, resolve
+from tokenstream.tokens.spec import RowOptions, field_summaries, resolve
 from tokenstream.tools.convert.inputs import DocumentReader, Items
 from tokenstream.tools.convert.tasks import Converter
 from tokenstream.writers.jobs import Job, Result, Task
@@ -210,7 +210,7 @@ def _reader(
             catalog = open_catalog([item.url], storage, progress=progress)
         if len(catalog.run_shard) and spec.field in (None, *field_summaries(catalog)):
             break
-    reading = resolve(spec, catalog, PackOptions(1, eos_id=None, bos_id=None))
+    reading = resolve(spec, catalog, RowOptions(1, eos_id=None, bos_id=None))
     prepacked = reading.packing == "prepacked"
     kept = (reading.field, spec.mask_field, layouts.PACKED_LENGTHS if prepacked else None)
     fields = field_summaries(catalog)

@@ -1,0 +1,57 @@
+"""One reader's pass over an epoch: from its steps, through the phases, to batches."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import chain, islice, repeat
+
+from tokenstream.plan.lanes import Steps
+from tokenstream.readers.packed.assembly import Assembler
+from tokenstream.readers.packed.batch import PackedBatch
+from tokenstream.readers.packed.options import PackedOptions
+from tokenstream.readers.packed.phases import Phase
+from tokenstream.readers.packed.prefetch import Buffers, BufferSlice, Prefetcher
+from tokenstream.readers.packed.preload import LAST_STEPS, Preloader
+from tokenstream.tokens.buffer import blank_contents, cut_into_rows
+from tokenstream.tokens.legs import Stop
+
+
+def read_batches(
+    phases: Sequence[Phase],
+    steps: Steps,
+    options: PackedOptions,
+    next_phase: Callable[[], Phase],
+) -> Generator[PackedBatch, None, None]:
+    """`next_phase` gives the first of the next epoch."""
+    seq_len = options.rows.seq_len
+    sources = [member.source for phase in phases for member in phase.members]
+    assembler = Assembler(steps.batch_size, seq_len, options.pad_id, options.counters)
+    blank = cut_into_rows(blank_contents(sources[0], seq_len), None, 0, seq_len)
+    buffers = Buffers(sources, seq_len, options.policy, options.threads)
+    buffers.preloaded.update(options.preloaded)
+    options.preloaded.clear()
+
+    def next_stops() -> Iterator[Stop]:
+        phase = next_phase()
+        return Prefetcher(
+            phase, steps.from_the_start().rows_in(0, phase.rows), buffers
+        ).first_stops()
+
+    with closing(buffers), closing(Preloader(buffers, options.preloaded)) as preloader:
+        rows = chain(_rows(phases, steps, buffers), repeat([(blank, 0, seq_len)]))
+        preloads_at = max(0, len(steps) - LAST_STEPS) if steps.goes_on else None
+        for step in range(len(steps)):
+            batch = assembler.batch(list(islice(rows, steps.batch_size)))
+            buffers.release_delivered()
+            if step == preloads_at:
+                preloader.start(next_stops)
+            preloader.caller_left()
+            yield batch
+            preloader.caller_returned()
+
+
+def _rows(phases: Sequence[Phase], steps: Steps, buffers: Buffers) -> Iterator[list[BufferSlice]]:
+    first = 0
+    for phase in phases:
+        if first + phase.rows > steps.first_row:
+            yield from Prefetcher(phase, steps.rows_in(first, first + phase.rows), buffers)
+        first += phase.rows

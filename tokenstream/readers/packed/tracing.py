@@ -1,0 +1,61 @@
+"""What a stream has read, and what any of its rows holds, worked out from the indexes alone."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tokenstream.plan.dealing import Dealer
+from tokenstream.plan.windows import Pieces
+from tokenstream.readers.packed.phases import Phase
+from tokenstream.tokens.indexes import RunIndexes
+from tokenstream.tokens.legs import Stop
+from tokenstream.tokens.route import Route
+
+
+def trace_rows(phases: Sequence[Phase], rows: range) -> list[list[dict[str, Any]]]:
+    """For each row, its pieces of documents."""
+    traced: list[list[dict[str, Any]]] = []
+    first, indexes = 0, RunIndexes()
+    for phase in phases:
+        own = np.arange(max(rows.start, first), min(rows.stop, first + phase.rows)) - first
+        if len(own):
+            traced += _trace(phase, own, indexes)
+        first += phase.rows
+    return traced
+
+
+def _trace(phase: Phase, rows: Any, indexes: RunIndexes) -> Iterator[list[dict[str, Any]]]:
+    dealer, arranged = Dealer(phase.mixer), dict[object, Pieces]()
+    routes = [Route(member.source, member.bookmark, indexes) for member in phase.members]
+    for number, draw in zip(*dealer.deal(phase.first_row + rows), strict=True):
+        source, lane = dealer.lane_of(int(number))
+        tokens = range(int(draw) * phase.seq_len, (int(draw) + 1) * phase.seq_len)
+        row: list[dict[str, Any]] = []
+        for stop in routes[source].stops(lane, tokens):
+            if stop.key not in arranged:
+                runs = [indexes.get(stop.source, part.run) for part in stop.visit.window.parts]
+                lengths = [run.documents.length for run in runs]
+                arranged[stop.key] = stop.visit.plan.arrange(stop.visit.window, lengths)
+            row += _pieces(stop, arranged[stop.key], indexes)
+        yield row
+
+
+def _pieces(stop: Stop, pieces: Pieces, indexes: RunIndexes) -> Iterator[dict[str, Any]]:
+    source, visit, _ = stop
+    ends = visit.origin + np.cumsum(pieces.length)
+    starts = ends - pieces.length
+    runs = [indexes.get(source, part.run) for part in visit.window.parts]
+    firsts = np.cumsum([0, *(len(run.documents.length) for run in runs)])
+    is_inside = (ends > visit.start) & (starts < visit.stop)
+    for at in np.flatnonzero(is_inside & (pieces.document >= 0)).tolist():
+        part = int(np.searchsorted(firsts, pieces.document[at], "right")) - 1
+        sample = runs[part].documents.arrays.sample[pieces.document[at] - firsts[part]]
+        low, high = max(int(starts[at]), visit.start), min(int(ends[at]), visit.stop)
+        if not runs[part].excluded[sample]:
+            yield {
+                "source": source.name,
+                "key": runs[part].table.keys[sample],
+                "start": int(pieces.start[at]) + low - int(starts[at]),
+                "length": high - low,
+            }

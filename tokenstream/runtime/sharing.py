@@ -1,0 +1,59 @@
+"""A cache for threads, in which each value is made once however many ask at the same moment."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+from weakref import WeakValueDictionary
+
+T = TypeVar("T")
+
+
+class SharedValues(Generic[T]):
+    """Keeps the last used values up to a total `size_of`, and any that somebody still holds."""
+
+    def __init__(self, room: int = 0, size_of: Callable[[T], int] = lambda value: 1) -> None:
+        self._room = room
+        self._size_of = size_of
+        self._lock = threading.Lock()
+        self._alive: WeakValueDictionary[Hashable, T] = WeakValueDictionary()
+        self._in_the_making: dict[Hashable, Future[T]] = {}
+        self._kept: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
+        self._size = 0
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:
+            if (value := self._alive.get(key)) is not None:
+                self._keep(key, value)
+                return value
+            others = self._in_the_making.get(key)
+            if others is None:
+                own = self._in_the_making[key] = Future()
+        if others is not None:
+            return others.result()
+        try:
+            value = make()
+            self.put(key, value)
+            own.set_result(value)
+            return value
+        except BaseException as error:
+            own.set_exception(error)
+            raise
+        finally:
+            with self._lock:
+                del self._in_the_making[key]
+
+    def put(self, key: Hashable, value: T) -> None:
+        with self._lock:
+            self._alive[key] = value
+            self._keep(key, value)
+
+    def _keep(self, key: Hashable, value: T) -> None:
+        if key in self._kept:
+            self._kept.move_to_end(key)
+        elif self._room:
+            self._kept[key] = value, self._size_of(value)
+            self._size += self._kept[key][1]
+            while self._size > self._room and len(self._kept) > 1:
+                self._size -= self._kept.popitem(last=False)[1][1]
