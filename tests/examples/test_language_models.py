@@ -60,3 +60,12 @@ def test_the_example_model_keeps_packed_documents_apart(monkeypatch):
     packed = model(torch.tensor([[1, 2, 3, 4, 5]]), torch.tensor([[0, 1, 0, 1, 2]]))
     alone = model(torch.tensor([[3, 4, 5]]), torch.tensor([[0, 1, 2]]))
     torch.testing.assert_close(packed[:, 2:], alone)
+
+
+def test_annealing_goes_on_from_the_checkpoints_model_and_tokens():
+    options = ["--steps", 40, "--anneal-steps", 20, "--seq-len", 16, "--batch-size", 10]
+    output = run(EXAMPLES / "anneal.py", *options, "--files", 12)
+    first, _, resumed = losses(output)
+    assert resumed < first - 1.5
+    tokens = [int(n.replace(",", "")) for n in re.findall(r"([\d,]+) tokens so far", output)]
+    assert tokens == pytest.approx([4480, 1920, 4480 + 640, 1920 + 5760], abs=80)
