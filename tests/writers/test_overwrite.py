@@ -215,6 +215,18 @@ def test_bad_input_to_tokenize_changes_nothing(tmp_path, content, options):
     assert files(out) == before
 
 
+def test_index_names_a_switch_that_is_unfinished(tmp_path, monkeypatch):
+    url = write(f"{tmp_path}/out", OLD)
+    states = states_during(lambda: write(url, NEW, overwrite=True), url, monkeypatch)
+    switching = [state for state in states if b"-stage-" in state["tokenstream.json"]]
+    assert len(switching) > 3
+    for state in switching:
+        restore(url, state)
+        with pytest.raises(ts.DataError, match=r"being replaced.*write it again"):
+            ts.index(url, workers=1)
+        assert keys_in(url) == NEW
+
+
 def test_a_glob_never_gives_part_of_a_set_in_mid_switch(tmp_path, monkeypatch):
     url = write(f"{tmp_path}/out", OLD)
     for state in states_during(lambda: write(url, NEW, overwrite=True), url, monkeypatch):
@@ -321,3 +333,40 @@ def test_a_job_refuses_to_write_to_the_hub(tmp_path, website):
     hub = {"endpoint": website[1], "token": False}
     with pytest.raises(ts.StorageError, match=r"commit.*hf upload"):
         ts.convert(write(tmp_path, OLD), "hf://datasets/user/set", storage_options=hub)
+
+
+def foreign_set(folder, form):
+    """OLD, as another program stores it."""
+    write(folder.with_name("ours"), OLD, format="tar")
+    folder.mkdir()
+    for number, shard in enumerate(sorted(folder.with_name("ours").glob("*.tar"))):
+        shutil.copy(shard, folder / f"data-{number}.tar")
+    if form == "indexed":
+        ts.index(folder, workers=1)
+    return folder
+
+
+@pytest.mark.parametrize("form", ["plain", "indexed"])
+def test_a_foreign_set_is_read_until_its_replacement_is_whole(tmp_path, form):
+    out = foreign_set(tmp_path / "out", form)
+    before = files(out)
+    with pytest.raises(ValueError, match="key"):
+        write(out, [*NEW, "n3", "not.a.key"], overwrite=True)
+    with pytest.raises(ts.DataError, match="No sample was written"):
+        write(out, [], overwrite=True)
+    assert files(out) == before
+    with ts.ShardWriter(out, overwrite=True) as writer:
+        writer.write(next(iter(ts.SampleDataset(out))))
+    assert keys_in(out) == OLD[:1]
+    assert all(files(out)[name] == before[name] for name in before if name.startswith("data-"))
+
+
+@pytest.mark.parametrize("tool", [by_writer, by_tokenize, by_convert, by_repack])
+def test_a_users_own_files_stay(tool, tmp_path):
+    (run, read), out = tool(tmp_path), tmp_path / "out"
+    theirs = {"notes.txt": b"1", "_index/search.idx": b"2", "_index/job-titles.txt": b"3"}
+    restore(str(out), theirs)
+    for keys, options in ((OLD, {}), (NEW, {"overwrite": True})):
+        run(out, keys, **options)
+        assert read(out) == keys
+        assert theirs.items() <= files(out).items()

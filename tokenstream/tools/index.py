@@ -20,13 +20,14 @@ from tokenstream.catalog.catalog import (
 )
 from tokenstream.catalog.listing import (
     Shard,
+    is_shard_name,
     list_folder,
     list_source,
     manifest_shards,
     read_manifest,
     shared_info,
 )
-from tokenstream.errors import DamagedError, ExistsError, NotFoundError
+from tokenstream.errors import DamagedError, DataError, ExistsError, NotFoundError
 from tokenstream.formats.index.manifest import (
     INDEX_FOLDER,
     MANIFEST_NAME,
@@ -37,6 +38,7 @@ from tokenstream.formats.index.manifest import (
 from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import FileInfo, Storage, expand, urls
+from tokenstream.writers.staging import stages_among
 
 _log = logging.getLogger("tokenstream")
 
@@ -66,6 +68,7 @@ def index(
     """
     fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
     storage, url = Storage(storage_options), urls.normalize(url)
+    _refuse_switching(storage, url)
     base, files, is_folder = _find_files(storage, url)
     target = base if out is None else urls.normalize(out)
     if out is None and not is_folder:
@@ -122,10 +125,24 @@ def index(
     return IndexReport(urls.redact(target), len(files), len(new), samples, catalog.digest)
 
 
+def _refuse_switching(storage: Storage, url: str) -> None:
+    """While a manifest names a stage, the shards beside it may be old, new or missing."""
+    is_folder = not _is_pattern(url) and not is_shard_name(urls.name(url))
+    manifest = _readable_manifest(storage, url) if is_folder else None
+    if manifest and stages_among(shard["name"] for shard in manifest.shards):
+        raise DataError(
+            f"{urls.redact(url)} is being replaced, or that was interrupted. It can be read as it "
+            "is. To index it, wait, or write it again."
+        )
+
+
+def _is_pattern(url: str) -> bool:
+    return expand.is_glob(url) or expand.braces(url) != [url]
+
+
 def _find_files(storage: Storage, url: str) -> tuple[str, list[FileInfo], bool]:
     """The folder that shard names are relative to, the shards, and whether they are all it has."""
-    is_pattern = expand.is_glob(url) or expand.braces(url) != [url]
-    if not is_pattern and (files := list_folder(storage, url)):
+    if not _is_pattern(url) and (files := list_folder(storage, url)):
         return url, files, True
     files = []
     for item in list_source([url], storage).items:

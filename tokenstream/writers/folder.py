@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from tokenstream.catalog.listing import is_shard_name
 from tokenstream.errors import ExistsError, StorageError
 from tokenstream.formats.index.manifest import (
     MANIFEST_NAME,
@@ -21,7 +22,7 @@ from tokenstream.formats.index.manifest import (
 from tokenstream.storage import Storage, urls
 from tokenstream.writers import staging
 from tokenstream.writers.claims import CLAIM_NAME, Claim, Owner, read_claim
-from tokenstream.writers.place import DATA_SET, SCRATCH, FileNames, Place
+from tokenstream.writers.place import DATA_SET, FileNames, Place, is_scratch
 
 _ORDER = 2  # The newest stream order that readers may default to for what we write.
 
@@ -87,7 +88,7 @@ class Folder:
         is_wreck = unfinished and not unfinished_job and not self.root.marked("whole")
         if must_be_free:
             self._mark_if_free(names, job)
-        if in_place or must_be_free or is_wreck or not any(map(self._is_ours, names)):
+        if in_place or must_be_free or is_wreck or not any(map(self._is_output, names)):
             stage = None
         elif is_rerun and not earlier.done and earlier.stage in staging.stages_among(names):
             stage = earlier.stage
@@ -123,7 +124,7 @@ class Folder:
         """
         place = self.place
         spare = set(place.own_files()).difference(kept)
-        place.remove(name for name in spare if not name.startswith(SCRATCH))
+        place.remove(name for name in spare if not is_scratch(name))
         for name, chunks in last_files.items():
             place.write(name, chunks)
         if self._claim.stage:
@@ -191,8 +192,10 @@ class Folder:
     def _has(self, name: str) -> bool:
         return self.root.storage.stat(self.root.url_of(name)) is not None
 
-    def _is_ours(self, name: str) -> bool:
-        return name in (MANIFEST_NAME, MARKER_NAME) or bool(self.root.names.own.fullmatch(name))
+    def _is_output(self, name: str) -> bool:
+        """Whether a file is ours, or a shard of another's that a marker would keep readers from."""
+        is_ours = name in (MANIFEST_NAME, MARKER_NAME) or self.root.names.own.fullmatch(name)
+        return bool(is_ours) or is_shard_name(name)
 
     def _take(self, claim: Claim) -> None:
         self.owner.write_claim(claim)
@@ -207,6 +210,6 @@ class Folder:
     def _tidy(self) -> None:
         self._take(replace(self._claim, done=True))
         self.root.remove([MARKER_NAME])
-        self.root.remove(name for name in self.root.sizes() if name.startswith(SCRATCH))
+        self.root.remove(filter(is_scratch, self.root.sizes()))
         staging.remove_stages(self.root)
         self.root.remove_leftovers()

@@ -29,7 +29,7 @@ from tokenstream.storage import Storage, urls
 from tokenstream.writers.claims import CLAIM_NAME
 from tokenstream.writers.folder import Folder
 from tokenstream.writers.lease import LEASE_NAME, lease
-from tokenstream.writers.place import DATA_SET, SCRATCH, FileNames, Place
+from tokenstream.writers.place import DATA_SET, SCRATCH, FileNames, Place, is_scratch
 
 _RECEIPT_VERSION = 1
 
@@ -87,7 +87,7 @@ class Job:
         except BaseException:
             with suppress(StorageError):
                 place.remove_leftovers()
-                if not any(name.startswith(SCRATCH) for name in place.sizes()):
+                if not any(map(is_scratch, place.sizes())):
                     self.folder.discard()  # With no work to keep, other options need no overwrite.
             raise
 

@@ -16,8 +16,13 @@ from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
 from tokenstream.writers.claims import Owner
 
-# Files whose names start like this last only until the folder is finished.
+# Receipts and spilled samples, which last only until the folder is finished.
 SCRATCH = f"{INDEX_FOLDER}/job-"
+_SCRATCH_FILE = rf"{SCRATCH}([a-z]+-\d{{5,}}\.json|spill-\d+-\d+)"
+is_scratch = re.compile(_SCRATCH_FILE).fullmatch
+
+# All that we keep in the index folder. Another program may have a folder of that name.
+INDEX_FILES = rf"{INDEX_FOLDER}/([0-9a-f]{{16}}\.idx|snapshots/[0-9a-f]+\.json)|{_SCRATCH_FILE}"
 
 _MARKER_VERSION = 1
 _THREADS = 16
@@ -34,7 +39,7 @@ class FileNames:
 
 
 DATA_SET = FileNames(
-    own=re.compile(rf"shard(-\d+)+\.tar(\.zst)?|{INDEX_FOLDER}/.*"),
+    own=re.compile(rf"shard(-\d+)+\.tar(\.zst)?|{INDEX_FILES}"),
     is_shard=is_tar_name,
     entry_points=(MANIFEST_NAME,),
     partial_globs=(".shard-*.partial", f"{INDEX_FOLDER}/.*.partial"),

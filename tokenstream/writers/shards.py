@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any
 
 from tokenstream.arguments import whole_number
-from tokenstream.catalog.listing import is_tar_name
+from tokenstream.catalog.listing import is_shard_name
 from tokenstream.errors import DataError
 from tokenstream.formats.bf16.container import Profile
 from tokenstream.formats.samples.encode import (
@@ -133,7 +133,7 @@ class ShardWriter:
             return
         with self._series.stopping_on_error():
             self._series.flush()
-            if not self._count and any(map(is_tar_name, self._folder.root.own_files())):
+            if not self._count and self._replaces_shards():
                 raise DataError(
                     f"No sample was written, so the data set in {urls.redact(self._folder.url)} "
                     "was kept. To empty the folder, remove it."
@@ -162,6 +162,11 @@ class ShardWriter:
     def _add(self, sample: EncodedSample) -> None:
         self._series.add(sample)
         self._count += 1
+
+    def _replaces_shards(self) -> bool:
+        if manifest := self._folder.manifest():
+            return bool(manifest.shards)
+        return self._folder.is_replacing and any(map(is_shard_name, self._folder.root.sizes()))
 
     def _abandon(self) -> None:
         self._folder.abandon(keep_shards=bool(self._series.entries))

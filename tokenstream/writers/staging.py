@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from tokenstream.formats.index.manifest import INDEX_FOLDER, MANIFEST_NAME, Manifest, ShardEntry
 from tokenstream.storage import urls
-from tokenstream.writers.place import SCRATCH, Place
+from tokenstream.writers.place import Place, is_scratch
 
 _PREFIX = ".tokenstream-stage-"
 _STAGE = re.compile(re.escape(_PREFIX) + "[0-9a-f]{16}")
@@ -41,7 +41,7 @@ def switching_to(folder: Place) -> str | None:
 def switch(folder: Place, stage: str) -> None:
     """Put the whole output that is in `stage` in the place of the folder's. It leaves a marker."""
     staged = folder.inside(stage)
-    new = {name for name in staged.sizes() if not name.startswith(SCRATCH)}
+    new = {name for name in staged.sizes() if not is_scratch(name)}
     last = set(folder.names.entry_points)
     # An index is named by its checksum, so old and new ones can lie side by side.
     indexes = {name for name in new if name.startswith(f"{INDEX_FOLDER}/")}

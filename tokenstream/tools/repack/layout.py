@@ -18,7 +18,7 @@ from tokenstream.errors import ExistsError
 from tokenstream.formats.index.manifest import INDEX_FOLDER, MANIFEST_NAME
 from tokenstream.storage import urls
 from tokenstream.writers.folder import Folder
-from tokenstream.writers.place import FileNames
+from tokenstream.writers.place import INDEX_FILES, FileNames
 
 REPORT_NAME = "repack_report.jsonl"
 SNIPPET_NAME = "config_snippet.yaml"
@@ -27,7 +27,7 @@ _TAR = r"audio_\d+\.tar"
 _OWN_FILES = (
     _TAR,
     rf"{SHARDED_MANIFESTS}/manifest_\d+\.json",
-    rf"{INDEX_FOLDER}/.*",
+    INDEX_FILES,
     *map(re.escape, (COMBINED_MANIFEST, SNIPPET_NAME, MANIFEST_NAME)),
 )
 NEMO_SET = FileNames(
