@@ -40,6 +40,20 @@ def test_text_field_is_handed_down(root, tmp_path):
     assert set(texts_of(path, text_field="fr")) == {"a fr", "b fr", "c de"}
 
 
+def test_train_ds_is_found_beside_a_model(root):
+    train_ds = {"text_field": "de", "input_cfg": [item(root / "c")]}
+    config = {"model": {"pretrained_llm": "x"}, "data": {"train_ds": train_ds}}
+    assert set(texts_of(input_cfg=config)) == {"c de"}
+
+
+def test_a_manifest_beside_an_input_cfg_is_named(root, caplog):
+    config = {"input_cfg": [item(root / "c")]}
+    assert shares(input_cfg=config | {"manifest_filepath": "???"}) == {"c": 4}
+    assert "not applied" not in caplog.text
+    assert shares(input_cfg=config | {"manifest_filepath": "other.json"}) == {"c": 4}
+    assert "not applied: manifest_filepath" in caplog.text
+
+
 def test_members_of_a_weighted_group_get_equal_shares(root):
     group = {"type": "group", "input_cfg": [item(root / "b"), item(root / "c")]}
     weighted = [item(root / "a", weight=1), group | {"weight": 1}]

@@ -138,13 +138,15 @@ class _Parser:
         kind = item.get("type")
         if kind is not None and kind not in _TYPES:
             raise DataError(f"{label} has the type {kind!r:.80}. The types read are {_TYPES}.")
+        is_group = kind == "group" or (kind is None and item.get("input_cfg") is not None)
+        applied = _KNOWN_KEYS.difference(_PATH_KEYS if is_group else ["input_cfg"])
         for key, value in item.items():
-            if key not in _KNOWN_KEYS and value is not None:
+            if key not in applied and value not in (None, "???"):  # OmegaConf's word for unset
                 self.unused.setdefault(key, label)
         try:
             weight = None if item.get("weight") is None else number(item["weight"], "'weight'")
             tags, place = _tags(item), _handed_down(item, place)
-            if kind == "group" or (kind is None and item.get("input_cfg") is not None):
+            if is_group:
                 inner = self.group(item.get("input_cfg"), place.at("input_cfg"))
                 return Group((inner,), weight, tags)
             return Group(self._corpora(item, place), weight, tags)
@@ -172,14 +174,21 @@ class _Parser:
 
 def _needed(config: object) -> object:
     """The data's part of a whole training configuration, whose other values may not resolve."""
+    if not isinstance(config, Mapping):
+        return config
+    sections = [config]
     for _ in _WRAPPERS:
-        if not isinstance(config, Mapping) or "input_cfg" in config or _PATH_KEYS[0] in config:
-            break
-        inner = (config.get(wrapper) for wrapper in _WRAPPERS)
-        config = next((found for found in inner if isinstance(found, Mapping)), config)
-    if not isinstance(config, Mapping) or isinstance(config, dict):
+        if not any(map(_names_data, sections)):
+            inner = (section.get(wrapper) for section in sections for wrapper in _WRAPPERS)
+            sections = [found for found in inner if isinstance(found, Mapping)] or sections
+    config = next(filter(_names_data, sections), sections[-1])
+    if isinstance(config, dict):
         return config
     return {key: config.get(key) if key in _KNOWN_KEYS else "unread" for key in config}
+
+
+def _names_data(section: Mapping[str, Any]) -> bool:
+    return "input_cfg" in section or _PATH_KEYS[0] in section
 
 
 def _handed_down(item: dict[str, Any], place: _Place) -> _Place:
