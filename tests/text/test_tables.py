@@ -98,6 +98,22 @@ def test_joined_exports_need_no_marks(read, caplog):
     assert "line 3 repeats the header" in caplog.text
 
 
+def test_a_joined_export_may_have_another_delimiter(read):
+    assert read("a.csv", "text,id\na,1\ntext\tid\nb\t2\nid;text\n3;c\n") == ["a", "b", "c"]
+    assert read("a.tsv", "text\tid\ntext,id,x\t1\n") == ["text,id,x"]
+
+
+def test_a_row_that_may_be_a_header_is_named(read, caplog):
+    assert read("a.csv", "text,id\na,1\ntext,lang\nb,en\n") == ["a", "text", "b"]
+    assert "line 3 repeats the header" in caplog.text
+
+
+def test_a_row_that_may_be_cut_by_a_line_break_is_named_once(read, caplog):
+    assert read("a.tsv", "text\tid\none\ntwo\nthree\t1\n") == ["one", "two", "three"]
+    assert caplog.text.count("fields where the header has 2") == 1
+    assert "line 2" in caplog.text
+
+
 def test_line_numbers_run_on_through_joined_exports(read):
     with pytest.raises(ts.DataError, match="line 5: 3 fields"):
         read("a.csv", f"id,text\n1,a{MARK}id,text\n2,b\n{MARK}id,text\n3,c,d\n")

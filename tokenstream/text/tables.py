@@ -133,6 +133,7 @@ class _Export:
         # Spreadsheets pad rows with empty cells, but a comma after a lone cell may be its text.
         may_be_padded = len(names) > 1 or delimiter not in _ALWAYS_QUOTED
         is_fenced = any(line.startswith(_FENCE) for line in self._header.above)
+        has_short_rows = False
         rows = csv.reader(
             self._csv_lines(), delimiter=delimiter, strict=True, skipinitialspace=self._is_spaced
         )
@@ -147,6 +148,13 @@ class _Export:
                         f"{self._place()}: {len(row)} fields where the header has {len(names)}. "
                         f"Put quotes around text that holds {delimiter!r} or a line break, "
                         + _OPTIONS
+                    )
+                if len(row) < len(names) and not has_short_rows:
+                    has_short_rows = True
+                    log.warning(
+                        "%s: %d fields where the header has %d. Such rows are kept. If a line "
+                        "break has cut a text, put quotes around that text.",
+                        *(self._place(), len(row), len(names)),
                     )
                 yield self._row_line, dict(zip(names, chain(row, [""] * len(names)), strict=False))
         except csv.Error as error:
@@ -193,16 +201,20 @@ class _Export:
             return len(above) <= len(header.above) or bool(_DELIMITER_HINT.match(above[0]))
         if len(line) > 2 * len(header.line) + 100 or folded(self._used[0]) not in line.lower():
             return False
-        names = {folded(name) for name in _cells(line, header.delimiter)} - {""}
+        is_one_cell = len(header.names) > 1 and header.delimiter not in line
+        delimiter = max(self._delimiters, key=line.count) if is_one_cell else header.delimiter
+        names = {folded(name) for name in _cells(line, delimiter)} - {""}
         known = {folded(name) for name in header.names} - {""}
-        if names == known and len(header.names) == 1:
-            log.warning(
-                "%s repeats the header, and is kept as a record. Remove it if files were joined.",
-                self._place(),
-            )
+        if not all(folded(name) in names for name in self._used):
             return False
-        has_used = all(folded(name) in names for name in self._used)
-        return has_used and (names == known or len(names & known) > 1)
+        if len(header.names) > 1 and (names == known or len(names & known) > 1):
+            return True
+        log.warning(
+            "%s repeats the header, or part of it, and is kept as a record. Remove it if files "
+            "were joined.",
+            self._place(),
+        )
+        return False
 
     def _inferred_quoting(self, line: str) -> str:
         lines = [line, *self._source.peek(_QUOTING_WITHIN_LINES)]
