@@ -53,6 +53,19 @@ FORMS = {
             answer(parts(("text", "A"))),
         ]
     },
+    "parts in other shapes": {
+        "messages": [
+            user([{"text": "Q"}]),
+            STANDARD[1] | {"content": ["Wa", {"type": "text", "text": "it"}]},
+            *STANDARD[2:4],
+            answer({"type": "text", "text": "A"}),
+        ]
+    },
+    "a refusal": {"messages": [*STANDARD[:4], answer(None, refusal="A")]},
+    "a refusal as a part": {
+        "messages": [*STANDARD[:4], answer([{"type": "refusal", "refusal": "A"}])]
+    },
+    "a score beside the text": {"messages": [*STANDARD[:4], answer("A", value=0.5)]},
     "a message for each call": {
         "messages": [
             user("Q"),
@@ -106,9 +119,27 @@ def test_exchanges_are_read_as_two_turns(tmp_path):
     assert len(set(texts(tmp_path))) == 1
 
 
+def test_a_system_column_may_hold_parts(tmp_path):
+    forms = ("S", [{"text": "S"}], [{"type": "text", "text": "S"}])
+    ts.tokenize([chat("Q", "A") | {"system": form} for form in forms], tmp_path, tokenizer="bytes")
+    assert len(set(texts(tmp_path))) == 1
+
+
+def test_an_answer_that_is_data_is_learned_as_json(tmp_path):
+    answers = [
+        ["a", "b"],
+        [{"text": "Oslo", "label": "city"}],
+        {"type": "text", "text": "a", "n": 1},
+    ]
+    answers += [{"text": "a"}, {"type": "city", "value": "Oslo"}]
+    ts.tokenize([chat("Q", data) for data in answers], tmp_path, tokenizer="bytes")
+    assert learned(tmp_path) == [[json.dumps(data) + END] for data in answers]
+
+
 def test_a_turn_that_is_flagged_off_is_not_learned(tmp_path):
     flags = [{"loss": False}, {"train": False}, {"training": "False"}, {"loss_weight": 0.0}]
-    flags += [{"weight": "0"}, {"masked": True}]
+    flags += [{"weight": "0"}, {"masked": True}, {"masked": "true"}, {"masked": 1}]
+    flags += [{"trainable": False}, {"learn": False}]
     records = [{"messages": [user("1"), answer("2", **f), user("3"), answer("4")]} for f in flags]
     assert not ts.tokenize(records, tmp_path, tokenizer="bytes").notices
     assert learned(tmp_path) == [["4" + END]] * len(flags)
@@ -121,6 +152,10 @@ def test_a_turn_that_is_flagged_off_is_not_learned(tmp_path):
         ({"messages": [user("Q") | {"train": True}, answer("A")]}, "flag", "'train': True"),
         ({"messages": [user("Q"), answer("A", train_detail=[{}])]}, "flag", "train_detail"),
         ({"messages": [user("Q"), {"role": "agent", "content": "A"}]}, "role", "'agent'"),
+        ({"messages": [user("Q"), answer("A", mask=True)]}, "flag", "'mask'"),
+        (chat("Q", "A", "R") | {"chosen": answer("B")}, "column", "'chosen'"),
+        (chat("Q", "A", "R") | {"response": "B"}, "column", "'response'"),
+        ({"prompt": str([user("Q")]), "completion": str([answer("A")])}, "not_json", "'prompt'"),
         (chat("Q", "A") | {"label": False}, "label", "'label' is false"),
         ({"prompt": "Q", "completion": "A", "kto_tag": "False"}, "label", "'kto_tag' is false"),
         (
@@ -145,6 +180,16 @@ def test_false_labels_in_a_file_are_counted_unless_a_reader_can_select(tmp_path)
     source = ts.Source(tmp_path / "b", where={"label": True})
     (batch,) = ts.PackedDataset(source, seq_len=128, batch_size=1)
     assert batch.num_targets == len("good") + 1
+
+
+def test_an_answer_in_a_column_of_its_own_is_counted_until_it_is_named(tmp_path):
+    path = tmp_path / "in.parquet"
+    records = [chat("Q", "A", "R") | {"chosen": answer("B")}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
+    assert ts.tokenize(path, tmp_path / "a", tokenizer="bytes").notices == {"column": 1}
+    columns = {"prompt": "messages", "completion": "chosen"}
+    assert not ts.tokenize(path, tmp_path / "b", tokenizer="bytes", columns=columns).notices
+    assert learned(tmp_path / "b") == [["B" + END]]
 
 
 def calling(arguments, **properties):

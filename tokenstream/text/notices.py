@@ -37,6 +37,14 @@ CAUSES = {
         "a label of false, which are learned like the others",
         "Remove them, or keep the column (--meta label) and read with where={'label': True}.",
     ),
+    "column": Cause(
+        "messages that end before the answer, and a column that may hold it and is left out",
+        "To learn it, pass columns={'prompt': 'messages', 'completion': NAME} (--column).",
+    ),
+    "not_json": Cause(
+        "messages as Python prints them, which are taken for plain text",
+        "Export them as JSON Lines or Parquet, or put JSON in the cells.",
+    ),
     "system": Cause(
         "two system prompts, of which the column's is left out", "Keep one, or join them."
     ),

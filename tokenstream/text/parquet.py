@@ -6,7 +6,14 @@ from typing import IO, Any
 
 from tokenstream.errors import DamagedError, DataError, require
 from tokenstream.formats.text import RECORD, VALUE_SIZE, too_long
-from tokenstream.text.records import BadRecord, column_named, columns_in_use, find_columns
+from tokenstream.text.records import (
+    ANSWER_NAMES,
+    BadRecord,
+    column_named,
+    columns_in_use,
+    find_columns,
+    folded,
+)
 
 _ROWS_AT_ONCE = 256
 _SEAM = b"PAR1PAR1"  # The end of one file, and the start of the next.
@@ -24,10 +31,12 @@ def read_parquet(
         names = table.schema_arrow.names
         find_columns(names, named)
         wanted = columns_in_use(names, [column_named(name, names) for name in also])
+        # A record shows that it has these, though they are not read.
+        answers = dict.fromkeys(name for name in names if folded(name) in ANSWER_NAMES)
         total = table.metadata.num_rows
         row = 0
         for row, record in enumerate(_records(table, wanted, label), start=1):
-            yield row, max(row, total), record
+            yield row, max(row, total), answers | record
     except BadRecord as fault:
         raise DataError(f"{label}: {fault}") from None
     except arrow.ArrowNotImplementedError as error:

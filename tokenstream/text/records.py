@@ -9,6 +9,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 PARTS = ("text", "messages", "prompt", "input", "completion", "system", "history", "tools")
+# Columns that may hold the answer to a list of messages.
+ANSWER_NAMES = ("completion", "response", "output", "answer", "chosen")
 
 # The first layout whose columns a record has is the one used.
 _LAYOUTS: list[dict[str, str]] = [

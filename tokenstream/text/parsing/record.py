@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 from tokenstream.text.conversation import Conversation, Turn, paragraphs
 from tokenstream.text.parsing.padding import is_padded, remove_padding
-from tokenstream.text.parsing.turns import add_turns, speaker_of, wrapped_tool
-from tokenstream.text.records import BadRecord, find_columns, folded, shown
+from tokenstream.text.parsing.turns import add_turns, speaker_of, system_text, wrapped_tool
+from tokenstream.text.records import ANSWER_NAMES, BadRecord, find_columns, folded, shown
 from tokenstream.text.values import as_list, as_text, from_json, is_false
+
+# How a list of messages starts when pandas has written it to a CSV file.
+_PRINTED_MESSAGES = ("[{'role': ", "[{'content': ", "[{'from': ")
 
 
 class Parsed(NamedTuple):
@@ -29,7 +32,12 @@ def parse_record(record: Any, named: Mapping[str, str]) -> Parsed:
     values = {part: record[name] for part, name in columns.items()}
     if "text" in values:
         return Parsed(as_text(values["text"], columns["text"]), columns)
-    return Parsed(_conversation(values, columns), columns)
+    chat = _conversation(values, columns)
+    if "messages" in values and chat.turns and chat.turns[-1].role != "assistant":
+        unread = [name for name in record if folded(name) in ANSWER_NAMES]
+        if unread := [name for name in unread if name not in columns.values()]:
+            chat.notices["column"] = shown(unread[0])
+    return Parsed(chat, columns)
 
 
 def _conversation(values: dict[str, Any], columns: dict[str, Any]) -> Conversation:
@@ -45,7 +53,7 @@ def _conversation(values: dict[str, Any], columns: dict[str, Any]) -> Conversati
                 pair = [{"role": "user", "content": pair[0]}, {"role": "gpt", "content": pair[1]}]
             add_turns(chat, pair if isinstance(pair, list) else [pair], "history")
         _add_prompt_and_completion(chat, values, columns)
-    _add_system_prompt(chat, as_text(values.get("system"), "system"))
+    _add_system_prompt(chat, system_text(chat, values.get("system")))
     if is_padded(values, chat):
         remove_padding(values, chat)
     if is_false(values.get("label")):
@@ -77,6 +85,8 @@ def _add_prompt_and_completion(
         add_turns(chat, prompt_messages, columns["prompt"], learn=False)
     else:
         parts = [as_text(prompt, columns["prompt"]), as_text(values.get("input"), "input")]
+        if parts[0].startswith(_PRINTED_MESSAGES):
+            chat.notices["not_json"] = f"{columns['prompt']!r} is {shown(parts[0])}"
         chat.turns.append(Turn("user", paragraphs(*parts)))
     # After a prompt of plain text, JSON is the answer itself, whatever it holds.
     is_plain = isinstance(completion, str) and not prompt_messages

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenstream.text.conversation import REASONING_FIELDS, ROLES, Conversation, Turn, paragraphs
 from tokenstream.text.records import BadRecord, folded, listed, shown
-from tokenstream.text.values import as_list, as_text, from_json, is_false, to_json
+from tokenstream.text.values import as_list, as_text, from_json, is_false, to_json, without_nulls
 
 _CALLING_ROLES = ("function_call", "tool_call", "tool_calls")
 _RESULT_ROLES = ("observation", "function", "function_response", "ipython", "tool_response")
@@ -16,9 +16,13 @@ _ROLES = {
     **dict.fromkeys((*_RESULT_ROLES, "tool_result", "tool_results"), "tool"),
     "developer": "system",
 }
-_CONTENT_FIELDS = {"content", "value", "tool_calls", "function_call", *REASONING_FIELDS}
-_LEARN_FLAGS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "train", "training")
-_FLAGS_ON_CHARACTERS = ("train_detail", "training_detail")
+_CONTENT_FIELDS = {"content", "value", "tool_calls", "function_call", "refusal", *REASONING_FIELDS}
+_LEARN_FLAGS = (
+    *("weight", "loss", "loss_weight", "loss_scale", "loss_mask"),
+    *("train", "training", "trainable", "learn"),
+)
+# The first two are about characters, and trainers differ on which value of "mask" means a loss.
+_UNAPPLIED_FLAGS = ("train_detail", "training_detail", "mask")
 _ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input")
 
 
@@ -26,6 +30,15 @@ def add_turns(chat: Conversation, messages: Any, column: str, *, learn: bool = T
     for number, listed_message in enumerate(as_list(messages, column), start=1):
         for message in _unpaired(from_json(listed_message)):
             _add_turn(chat, message, f"turn {number} of {column!r}", learn=learn)
+
+
+def system_text(chat: Conversation, cell: Any) -> str:
+    """The text of a system prompt that has a column of its own."""
+    if _as_parts(cell, "system") is None:
+        return as_text(cell, "system")
+    turn = Turn("system", "")
+    _read_content(chat, turn, cell, "system")
+    return turn.content
 
 
 def speaker_of(message: Any) -> str | None:
@@ -51,7 +64,8 @@ def _add_turn(chat: Conversation, message: Any, place: str, *, learn: bool) -> N
     if not message.keys() & _CONTENT_FIELDS:
         raise BadRecord(f"{place} has no 'content' or 'value', only {listed(message)}. Add one.")
     fields = {key: value for key, value in message.items() if value is not None}
-    content = fields.get("value", fields.get("content"))
+    holders = ("value", "content") if "from" in fields else ("content", "value")
+    content = next((fields[n] for n in (*holders, "refusal") if fields.get(n, "") != ""), "")
     calls = fields.get("tool_calls") or fields.get("function_call")
     turn = Turn(_ROLES.get(speaker, speaker), "")
     if turn.role not in ROLES:
@@ -83,7 +97,7 @@ def _continues(earlier: Turn, turn: Turn) -> bool:
 
 def _read_flags(chat: Conversation, turn: Turn, fields: dict[str, Any], place: str) -> bool:
     """Whether the flags let the turn be learned."""
-    is_wanted = fields.get("masked") is not True
+    is_wanted = from_json(fields.get("masked")) not in (1, "True")
     for name in _LEARN_FLAGS:
         if name not in fields:
             continue
@@ -92,15 +106,15 @@ def _read_flags(chat: Conversation, turn: Turn, fields: dict[str, Any], place: s
             is_wanted = False
         elif value not in (1, "True") or turn.role != "assistant":
             chat.notices.setdefault("flag", f"{place} has {name!r}: {shown(value)}")
-    for name in _FLAGS_ON_CHARACTERS:
-        if fields.get(name):
+    for name in _UNAPPLIED_FLAGS:
+        if fields.get(name, []) not in ([], ""):
             chat.notices.setdefault("flag", f"{place} has {name!r}")
     return is_wanted
 
 
 def _read_content(chat: Conversation, turn: Turn, content: Any, place: str) -> None:
-    if _is_list_of_parts(content, turn.role):
-        for part in content:
+    if (parts := _as_parts(content, turn.role)) is not None:
+        for part in parts:
             _read_part(turn, part, place)
             if flags := [name for name in _LEARN_FLAGS if part.get(name) not in (None, 1)]:
                 chat.notices.setdefault("flag", f"a part of {place} has {flags[0]!r}")
@@ -111,13 +125,30 @@ def _read_content(chat: Conversation, turn: Turn, content: Any, place: str) -> N
         turn.content = as_text(content, place)
 
 
-def _is_list_of_parts(content: Any, role: str) -> bool:
+def _as_parts(content: Any, role: str) -> list[Mapping[str, Any]] | None:
+    """The parts of a message's content, each with its type. None if it is text or other data."""
+    if isinstance(content, Mapping):
+        is_part = role != "tool" and "type" in content and _is_plain_text(content)
+        return [content] if is_part else None
     if not isinstance(content, list):
-        return False
+        return None
+    if content and role != "tool" and all(map(_is_plain_text, content)):
+        return [{"type": "text", "text": part["text"]} for part in content]
+    typed = [part for part in content if isinstance(part, Mapping) and "type" in part]
+    if any(map(_is_plain_text, typed)):
+        content = [{"type": "text", "text": p} if isinstance(p, str) else p for p in content]
     if not all(isinstance(part, Mapping) and "type" in part for part in content):
-        return False
+        return None
     # What a tool returns may have a field called "type" of its own.
-    return role != "tool" or any(part["type"] == "text" or part.get("text") for part in content)
+    has_text = any(part["type"] == "text" or part.get("text") for part in content)
+    return content if role != "tool" or has_text else None
+
+
+def _is_plain_text(part: Any) -> bool:
+    """Whether it is {"text": ...}, with or without the type "text", and nothing else."""
+    if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+        return False
+    return without_nulls(part).keys() <= {"type", "text"} and part.get("type") in (None, "text")
 
 
 def _read_part(turn: Turn, part: Mapping[str, Any], place: str) -> None:
@@ -128,7 +159,7 @@ def _read_part(turn: Turn, part: Mapping[str, Any], place: str) -> None:
         turn.reasoning = paragraphs(turn.reasoning, as_text(value, place))
     elif kind in (*_CALLING_ROLES, "tool_use"):
         turn.calls += [_tool_call(call, place) for call in as_list(value or part, place)]
-    elif kind == "text" or part.get("text") is not None:
+    elif kind in ("text", "refusal") or part.get("text") is not None:
         turn.content += as_text(value, place)
     else:
         raise BadRecord(f"{place} holds {kind!r}, and only text can be tokenized.")
