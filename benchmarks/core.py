@@ -101,6 +101,7 @@ def check(runner: Runner, call: dict, folder: Path) -> None:
 
 
 def memory(runner: Runner, folder: Path, options: argparse.Namespace) -> list[Target]:
+    """benchmarks.order has that of order 2."""
     copies = -(-options.memory_tokens // options.tokens)
     size = copies * options.tokens
     sources = [folder / f"source-{number}" for number in range(SOURCES)]
@@ -108,19 +109,22 @@ def memory(runner: Runner, folder: Path, options: argparse.Namespace) -> list[Ta
         link_copies(folder / "shards", source, copies)
     link_copies(folder / "shards", folder / "tenfold", 10 * copies)
     runs = {
-        "One source": (size, runner.call("read", name="concat", url=sources[0])),
+        "One source": (size, runner.call("read", name="concat-order-1", url=sources[0])),
         "Ten times the data": (
             10 * size,
-            runner.call("read", name="concat", url=folder / "tenfold"),
+            runner.call("read", name="concat-order-1", url=folder / "tenfold"),
         ),
-        "One source, best_fit": (size, runner.call("read", name="best_fit", url=sources[0])),
+        "One source, best_fit": (
+            size,
+            runner.call("read", name="best_fit-order-1", url=sources[0]),
+        ),
         f"{SOURCES} sources": (
             SOURCES * size,
             runner.call("read_mix", urls=sources, tokens=2 * size),
         ),
     }
     print_table(
-        "Memory added to the process, at its peak",
+        "Memory added to the process, at its peak, in order 1",
         ["", "M tokens stored", "M tokens read", "MB", "M tokens/s"],
         (
             [
@@ -135,7 +139,7 @@ def memory(runner: Runner, folder: Path, options: argparse.Namespace) -> list[Ta
     )
     one, tenfold, best_fit, mix = (run["added_mb"] for _, run in runs.values())
     return [
-        Target("MB added by default options", max(one, best_fit), at_most=600),
+        Target("MB added on one source", max(one, best_fit), at_most=600),
         Target("MB added on ten times the data", tenfold, at_most=600),
         Target("Memory on ten times the data, over that on the data", tenfold / one, at_most=1.1),
         Target(f"MB added with {SOURCES} sources", mix, at_most=1000),

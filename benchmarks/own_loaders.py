@@ -56,9 +56,9 @@ def _add(tar, name, data):
     tar.addfile(info, io.BytesIO(data))
 
 
-def tokenstream_loader(packing):
+def tokenstream_loader(**options):
     def read(url, workers, cache):
-        data = PackedDataset(url, seq_len=SEQ_LEN, batch_size=BATCH_SIZE, packing=packing)
+        data = PackedDataset(url, seq_len=SEQ_LEN, batch_size=BATCH_SIZE, **options)
         return DataLoader(data, num_workers=workers)
 
     return read
@@ -79,8 +79,10 @@ def plain_loader(field):
 
 WRITERS = {"tokenstream": write_tokenstream, "plain": plain.write, "codec": write_codec_shards}
 LOADERS = {
-    "concat": tokenstream_loader("concat"),
-    "best_fit": tokenstream_loader("best_fit"),
+    "concat": tokenstream_loader(packing="concat"),
+    "concat-order-1": tokenstream_loader(packing="concat", order=1),
+    "best_fit": tokenstream_loader(packing="best_fit"),
+    "best_fit-order-1": tokenstream_loader(packing="best_fit", order=1),
     "plain": plain_loader("tokens"),
     "plain-codec": plain_loader("xcodec2"),
 }
@@ -97,7 +99,7 @@ def read(name, **arguments):
 def read_mix(urls, tokens):
     def loader(url, workers, cache):
         mix = Mix([(url, weight) for weight, url in enumerate(urls, 1)], epoch_tokens=tokens)
-        return DataLoader(PackedDataset(mix, seq_len=SEQ_LEN, batch_size=BATCH_SIZE))
+        return DataLoader(PackedDataset(mix, seq_len=SEQ_LEN, batch_size=BATCH_SIZE, order=1))
 
     return timing.time_loader(loader, "")
 

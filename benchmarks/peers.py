@@ -33,6 +33,7 @@ class Contender:
 
 CONTENDERS = {
     "tokenstream": Contender("tokenstream", (("concat", "tokenstream"),)),
+    "tokenstream-order-1": Contender("tokenstream, order 1", (("concat-order-1", "tokenstream"),)),
     "plain": Contender("The plain loop", (("plain", "plain"),), workers=(0,)),
     "plain-workers": Contender("The plain loop in workers", (("plain", "plain"),), workers=(2,)),
     "webdataset": Contender("webdataset", (("webdataset", "webdataset-tar"),)),

@@ -81,7 +81,11 @@ def targets(results: dict) -> Iterator[Target]:
                 if peer := loaders.get(key):
                     name = f"{case_title(case)}, against: {peer['title']}"
                     yield Target(name, ours / rate(peer), at_least=factor)
-        rivals = [v for key, v in loaders.items() if key not in ("tokenstream", "litdata-tokens")]
+        rivals = [
+            v
+            for key, v in loaders.items()
+            if key not in ("tokenstream", "tokenstream-order-1", "litdata-tokens")
+        ]
         if best := max(rivals, key=rate, default=None):
             name = f"{case_title(case)}, against the best that keeps boundaries: {best['title']}"
             yield Target(name, ours / rate(best), at_least=1)

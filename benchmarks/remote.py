@@ -22,13 +22,16 @@ from tokenstream.storage import FileInfo, Storage
 
 BUCKET = "benchmark"
 PLAIN_SECONDS = 6
+MOST_REQUESTS_FOR_A_GB = {1: 400, 2: 4000}  # by order
 
 
-def read_epoch(url: str | list[str], options: dict, cache: str) -> dict:
+def read_epoch(url: str | list[str], options: dict, cache: str, order: int) -> dict:
     """Timed from before the dataset is made. Only torch and tokenstream are loaded by then."""
     os.environ["TOKENSTREAM_CACHE"] = cache
     cpu, started = time.process_time(), time.perf_counter()
-    data = PackedDataset(url, seq_len=SEQ_LEN, batch_size=BATCH_SIZE, storage_options=options)
+    data = PackedDataset(
+        url, seq_len=SEQ_LEN, batch_size=BATCH_SIZE, order=order, storage_options=options
+    )
     loader, tokens, first = DataLoader(data), 0, None
     for batch in loader:
         first = first or time.perf_counter() - started
@@ -108,7 +111,11 @@ def measure(scratch: Path, server: S3Server, arguments) -> None:
             if cold:
                 shutil.rmtree(cache, ignore_errors=True)
             result = runner.call(
-                "read_epoch", url=url, options=server.options(link.url), cache=cache
+                "read_epoch",
+                url=url,
+                options=server.options(link.url),
+                cache=cache,
+                order=arguments.order,
             )
             return {**result, "requests": link.new_requests()}
 
@@ -147,13 +154,16 @@ def measure(scratch: Path, server: S3Server, arguments) -> None:
         return statistics.median(run["speed"] for run in runs)
 
     manifest = Storage(server.options()).stat(f"{large}/tokenstream.json").size
+    most_requests = MOST_REQUESTS_FOR_A_GB[arguments.order]
     slowest_start = max(run["first_seconds"] for run in (*delayed, whole))
     print_targets(
         [
             Target("Seconds to the first batch, at worst", slowest_start, at_most=2),
             Target("Speed with the delay, against none", speed(delayed) / speed(undelayed), 0.7),
             Target("Speed against the plain loop", speed(delayed) / baseline["speed"], 10),
-            Target("Requests for each GB", whole["requests"] / large_size * 1e9, at_most=400),
+            Target(
+                "Requests for each GB", whole["requests"] / large_size * 1e9, at_most=most_requests
+            ),
             Target("Shard bytes in a second epoch", max(0, second["bytes"] - manifest), at_most=0),
         ]
     )
@@ -165,6 +175,7 @@ def main() -> None:
     parser.add_argument("--shards", type=int, default=2, help="how many the repeated passes read")
     parser.add_argument("--delay", type=float, default=0.05, help="seconds added to each request")
     parser.add_argument("--repeats", type=int, default=3, help="passes with and without the delay")
+    parser.add_argument("--order", type=int, choices=[1, 2], default=2, help="of the stream")
     arguments = parser.parse_args()
     if not find_program("minio"):
         sys.exit(f"This benchmark needs MinIO. Run: {INSTALL}")

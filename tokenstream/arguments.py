@@ -1,5 +1,6 @@
 """Arguments as people write them: sizes, counts and choices."""
 
+import math
 import re
 from collections.abc import Sequence
 from numbers import Integral
@@ -43,9 +44,9 @@ def optional_count(value: object, name: str, *, limit: int | None = None) -> int
 
 
 def amount(value: object, name: str) -> int:
-    """A count that may be written as 1e9."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
+    """A count that may be written as 1e9, or worked out as 0.07 * 1e10."""
+    if isinstance(value, float) and math.isfinite(value) and (value > 1000 or value.is_integer()):
+        value = round(value)
     return whole_number(value, name, 1, limit=1 << 60)
 
 

@@ -11,4 +11,4 @@ def test_each_fuzz_target_reads_its_seeds(tmp_path, name):
     results = [target.run(seed) for seed in target.seeds()]
     assert results and all(result is not None for result in results)
     if name in ("manifest", "table"):
-        assert {len(result) for result in results} == {4}, "a reader refused the seed"
+        assert {len(result) for result in results} == {5}, "a reader refused the seed"

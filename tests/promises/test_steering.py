@@ -24,7 +24,7 @@ each_kind = pytest.mark.parametrize(
 @pytest.fixture(scope="module", autouse=True)
 def small_windows():
     with pytest.MonkeyPatch.context() as patch:
-        streams.shrink(patch, block=30_000, run=20_000, window=60_000, rows_in_a_lane=100)
+        streams.shrink(patch, block=30_000, run=20_000, window=60_000, rows_in_a_lane=200)
         yield
 
 

@@ -7,7 +7,14 @@ import torch
 
 import tokenstream as ts
 from tests.support import streams
-from tests.support.streams import random_documents, rows_of, steps_over_ranks, stream, write
+from tests.support.streams import (
+    random_documents,
+    rows_of,
+    shrink_in_worker,
+    steps_over_ranks,
+    stream,
+    write,
+)
 from tokenstream.plan import best_fit
 from tokenstream.plan.concat import ConcatPass
 from tokenstream.plan.dealing import visits
@@ -37,7 +44,8 @@ def test_each_steps_rows_are_the_same_for_any_world_size(setup):
 def test_workers_give_the_same_batches_epoch_after_epoch(setup, workers):
     source, options = setup
     data = ts.PackedDataset(source, batch_size=12, rank=1, world_size=2, **options)
-    alone, loader = ts.DataLoader(data), ts.DataLoader(data, **workers)
+    alone = ts.DataLoader(data)
+    loader = ts.DataLoader(data, **workers, worker_init_fn=shrink_in_worker)
     for _ in range(2 if workers.get("persistent_workers") else 1):
         expected = [(rows_of(b), b.sample_keys, b.sources, b.num_targets) for b in alone]
         assert [(rows_of(b), b.sample_keys, b.sources, b.num_targets) for b in loader] == expected

@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import numpy as np
+import pytest
 
 import tokenstream as ts
 from tokenstream.formats.index import builder as index
@@ -20,6 +21,11 @@ def shrink(monkeypatch, block=2048, run=2000, window=6000, rows_in_a_lane=8):
     monkeypatch.setattr(strata, "WINDOW_SIZE", run // 3)
     monkeypatch.setattr(best_fit, "_DOCUMENTS_IN_A_WINDOW", 40)
     monkeypatch.setattr(allocation, "_FEWEST_ROWS_IN_A_LANE", rows_in_a_lane)
+
+
+def shrink_in_worker(_):
+    """A spawned worker imports the package afresh."""
+    shrink(pytest.MonkeyPatch())
 
 
 def random_documents(count, seed=0, longest=60, vocab=(1, 50_000)):

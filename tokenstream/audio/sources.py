@@ -139,6 +139,13 @@ def open_clips(
         raise ValueError("For audio, give the length of an epoch to AudioDataset, as epoch_clips=.")
     sources, groups = [], []
     for spec, weight in zip(mix.sources, phase.weights.values(), strict=True):
+        if not weight:
+            continue
+        if spec.exclude:
+            raise ValueError(
+                f"{spec.name}: AudioDataset cannot exclude keys. Leave the clips out with where=, "
+                "or mark their manifest lines _skipme."
+            )
         spec.warn_of_unused("AudioDataset")
         storage = Storage(spec.storage_options, counters=counters)
         group = recognise(storage, spec.urls, chosen_field) or Group(Corpus((), spec.urls))

@@ -138,8 +138,8 @@ def _number_of(source: SourceSpec, known: list[SourceSpec], taken: Collection[in
         if number not in taken and other.selects_as(source):
             if replace(source, name=other.name, storage_options=other.storage_options) != other:
                 raise ValueError(
-                    f"{source.name} has other options in a later phase of the Schedule, which "
-                    "would read it again from its start. Give it the same ones in each."
+                    f"{source.name} has other options in a later phase of the Schedule. "
+                    "Give it the same ones, and the same exclude, in each."
                 )
             return number
     known.append(source)

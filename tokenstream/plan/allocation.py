@@ -14,8 +14,9 @@ DEFAULT_LANES = 1536  # Most cluster sizes divide it: powers of two, and 24, 48 
 
 _WINDOWS_IN_MEMORY = 2208
 _WINDOWS_FOR_EACH_SOURCE = 16  # where that is more in all
-# In a mixture the lanes drift a few rows apart, which must be little against a pass.
-_FEWEST_ROWS_IN_A_LANE = 100
+# In a mixture the lanes drift about 3 rows apart. That must be little against a pass, also when a
+# run goes on with rows of twice the length.
+_FEWEST_ROWS_IN_A_LANE = 200
 
 
 class Demand(NamedTuple):

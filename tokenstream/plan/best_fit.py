@@ -118,8 +118,10 @@ def _packing(
     rows, tokens, groups, first_part = [], [], [], [0]
     parts: list[Part] = []
     for group, own in windows:
+        if not own:
+            continue
         stretches = [lengths[part.run][part.start : part.stop] for part in own]
-        joined = np.concatenate(stretches or [[]]).astype(np.int64)
+        joined = np.concatenate(stretches).astype(np.int64)
         if window_rows := count_rows(joined, seq_len):
             parts += own
             rows.append(window_rows)
@@ -189,7 +191,8 @@ class Leftover(NamedTuple):
         pieces = self.earlier.arrange(self.window, lengths)
         places = np.cumsum(pieces.length) - pieces.length
         is_left = (places >= self.tokens.start) & (places < self.tokens.stop)
-        left = np.flatnonzero(is_left & (pieces.document != PADDING))
+        is_real = pieces.document != PADDING
+        left = np.flatnonzero(is_left & is_real)
         left = left[np.lexsort((pieces.start[left], pieces.document[left]))]
         document, start, length = (column[left] for column in pieces)
         # The pieces of a long document join up again, as far as they are all left.
@@ -197,7 +200,23 @@ class Leftover(NamedTuple):
         follows[1:] = (document[1:] == document[:-1]) & (start[1:] == (start + length)[:-1])
         firsts = np.flatnonzero(~follows)
         joined = Pieces(document[firsts], start[firsts], np.add.reduceat(length, firsts))
-        return pack(joined, self.seq_len, self.seed, self.window.start)
+        sizes = np.bincount(pieces.document[is_real], pieces.length[is_real])
+        # Pieces of 3,000 tokens would each take a row of 5,000. They are no whole documents anyway.
+        is_bulky = (joined.length < sizes[joined.document]) & (2 * joined.length > self.seq_len)
+        bulky = _cut_to_fill_rows(Pieces(*(column[is_bulky] for column in joined)), self.seq_len)
+        columns = [np.concatenate([a[~is_bulky], b]) for a, b in zip(joined, bulky, strict=True)]
+        in_order = np.lexsort(columns[1::-1])  # by document, then start
+        rest = Pieces(*(column[in_order] for column in columns))
+        return pack(rest, self.seq_len, self.seed, self.window.start)
+
+
+def _cut_to_fill_rows(pieces: Pieces, seq_len: int) -> Pieces:
+    """As if they were concatenated."""
+    places, total = np.cumsum(pieces.length) - pieces.length, int(pieces.length.sum())
+    cuts = np.union1d(places, np.arange(0, total, seq_len))
+    owner = np.searchsorted(places, cuts, "right") - 1
+    starts = pieces.start[owner] + cuts - places[owner]
+    return Pieces(pieces.document[owner], starts, np.diff(cuts, append=total))
 
 
 def pack(whole: Pieces, seq_len: int, seed: Seed, salt: int) -> Pieces:

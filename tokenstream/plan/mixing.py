@@ -6,7 +6,6 @@ source's rows can be counted without replaying them.
 """
 
 import copy
-from bisect import bisect_right
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import cache
@@ -50,9 +49,6 @@ class Mixer:
         mixer = copy.copy(self)
         mixer.origin = origin
         return mixer
-
-    def source(self, row: int) -> int:
-        return bisect_right(self._edges, row * self._step % _ONE) - 1
 
     def sources_of(self, rows: Integers) -> Integers:
         inner = np.array([min(edge, _ONE - 1) for edge in self._edges[1:-1]], np.uint64)

@@ -72,6 +72,8 @@ class State(NamedTuple):
 
 
 def read_state(saved: object) -> State:
+    if isinstance(saved, str):
+        raise StateError("The loader state is text. If it was saved as JSON, json.loads() it.")
     if not isinstance(saved, Mapping) or "version" not in saved:
         raise not_a_state(saved)
     check_version("The loader state", saved["version"], VERSION)

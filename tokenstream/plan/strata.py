@@ -51,7 +51,8 @@ class StratifiedPass:
         self._total = int(self._edges[-1])
         self.rows = -(-self._total // seq_len)
 
-        self._ring_start = int(random_keys(1, *seed, "start")[0]) % self._total
+        # At a row's start, which keeps prepacked rows whole.
+        self._ring_start = int(random_keys(1, *seed, "start")[0]) % self.rows * seq_len
         sizes = (self.rows // lanes + (np.arange(lanes) < self.rows % lanes)) * seq_len
         by_stratum = np.argsort(spread(lanes))
         self._stratum_start = np.empty(lanes, np.int64)

@@ -3,10 +3,11 @@
 import copy
 import warnings
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Generic, TypeVar
 
 from tokenstream.arguments import whole_number
+from tokenstream.errors import StateError
 from tokenstream.plan.lanes import Ranks, Steps, count_steps
 from tokenstream.plan.position import (
     Position,
@@ -123,7 +124,7 @@ class Reader(Generic[T]):
             if snapshot := snapshots[number]:
                 snapshots[number] = snapshot.as_saved(source)
         stream = self.stream.with_snapshots(snapshots)
-        check_identity(state.identity, stream.identity())
+        check_identity(state.identity, stream.identity_in(state.order))
         stream = stream.ordered_as(state)
         if state.position.rows > stream.rows + _overshoot(saved):
             raise refusal(
@@ -139,6 +140,9 @@ class Reader(Generic[T]):
         self.ranks(need_rank=False)
         if not differences(state.identity, self.stream.identity()):
             return self.load_state(saved)
+        if not self.stream.takes_in_growth:
+            with suppress(StateError):
+                return self.load_state(saved)
         stream, position = self.stream.continued(state)
         self._use(stream)
         return position

@@ -23,17 +23,23 @@ class Stream(ABC, Generic[T]):
         rows: How many an epoch has.
         lanes: How many stretches of the epoch are read side by side.
         order: The version of the plans that give the rows.
+        takes_in_growth: Whether `continued` is right for a state that only had fewer shards.
         snapshots: For each source, the shards that it is read from; None if they cannot change.
     """
 
     rows: int
     lanes: int
     order: int = 1
+    takes_in_growth: bool = False
     snapshots: Sequence[Snapshot | None]
 
     @abstractmethod
     def identity(self) -> Identity:
         """The options, and each source's digest. Its keys are fixed: see `plan/position.py`."""
+
+    def identity_in(self, order: int) -> Identity:
+        """That of this stream in another order."""
+        return self.identity()
 
     @abstractmethod
     def batches(self, epoch: int, steps: Steps) -> Generator[T, None, None]:

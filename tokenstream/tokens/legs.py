@@ -69,10 +69,14 @@ class Passes:
         last_rows = ((draws - 1) * self._lanes + np.arange(self._lanes))[draws > 0]
         return int(last_rows.max(initial=-1)) // self.source.rows + 1
 
+    def begun_in_sum(self, positions: Integers) -> int:
+        """Like `begun`, but the lanes that lead are offset by those that lag."""
+        return max(0, -(-sum(positions.tolist()) // (self.source.rows * self._seq_len)))
+
     def stops(self, lane: int, tokens: range) -> Iterator[Stop]:
         source = self.source
         for visit in visits(self._plan, source.rows, self._seq_len, self._lanes, lane, tokens):
-            key = (source, self._seed, self.first + visit.repeat, visit.window.start)
+            key = (source, self._seed, self.first + visit.repeat, visit.window)
             yield Stop(source, visit, key)
 
     def real_tokens(self, positions: Integers) -> int:

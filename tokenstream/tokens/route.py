@@ -66,21 +66,28 @@ class Route:
         """Returns the same places on the new route."""
         old, seq_len = self._endless, source.spec.seq_len
         number = old.first + old.begun(self._in_last_leg(positions))
-        self._legs = self._closed(positions)
+        arrivals = source.arrivals_since(old.source)
+        self._legs = self._closed(positions, early=arrivals is not None)
         if source.spec.packing == "best_fit" and seq_len != old.source.spec.seq_len:
             self._repack(positions, seq_len)
             positions = np.zeros_like(positions)
-        if arrivals := source.arrivals_since(old.source):
+        if arrivals:
             self._legs.append(self._passes(arrivals, number, 1))
             number += 1
         self._endless = self._passes(source, number)
         return positions
 
-    def _closed(self, positions: Integers) -> list[Leg]:
-        """The legs, with the last one cut short after the passes that have begun."""
-        last = self._endless
-        count = last.begun(self._in_last_leg(positions))
-        return [*self._legs, self._passes(last.source, last.first, count)]
+    def _closed(self, positions: Integers, *, early: bool = False) -> list[Leg]:
+        """The legs, with the last one cut short after the passes that have begun.
+
+        `early` gives up a pass that only leading lanes have begun: new shards would wait for it.
+        """
+        last, places = self._endless, self._in_last_leg(positions)
+        count = last.begun(places)
+        count = min(count, last.begun_in_sum(places)) if early else count
+        leg = self._passes(last.source, last.first, count)
+        leg.lengths = np.maximum(leg.lengths, places)
+        return [*self._legs, leg]
 
     def _repack(self, positions: Integers, seq_len: int) -> None:
         """Each pass's rest becomes a leg, which also makes the lanes level again."""

@@ -99,7 +99,7 @@ def test_counting_a_sources_rows_equals_dealing_them(seed):
     lanes, stop = int(rng.integers(1, 20)), 700
     mixer = Mixer(rng.random(4).tolist(), lanes)
     for lane in range(lanes):
-        dealt = Counter(mixer.source(row) for row in range(lane, stop, lanes))
+        dealt = Counter(mixer.sources_of(np.arange(lane, stop, lanes)).tolist())
         assert [mixer.count(s, stop, lane) for s in range(4)] == [dealt[s] for s in range(4)]
 
 
@@ -107,7 +107,7 @@ def test_counting_a_sources_rows_equals_dealing_them(seed):
 def test_shares_hold_within_a_point_for_any_lanes(lanes):
     weights = np.random.default_rng(lanes).dirichlet(np.ones(20))
     mixer = Mixer(weights.tolist(), lanes)
-    counts = np.cumsum(np.eye(20)[[mixer.source(row) for row in range(20_000)]], axis=0)
+    counts = np.cumsum(np.eye(20)[mixer.sources_of(np.arange(20_000))], axis=0)
     assert np.abs((counts[1000:] - counts[:-1000]) / 1000 - weights).max() <= 0.01
 
 

@@ -20,7 +20,7 @@ from tokenstream.errors import DataError
 from tokenstream.formats.index.manifest import digest
 from tokenstream.plan.buckets import BucketPlan, draws_for
 from tokenstream.plan.lanes import Steps
-from tokenstream.plan.position import Identity, Position, State, check_identity, refusal
+from tokenstream.plan.position import Identity, Position, State, refusal
 from tokenstream.readers.audio.assembly import AudioAssembler, Pick, Recipe
 from tokenstream.readers.audio.batch import AudioBatch
 from tokenstream.readers.stream import Stream
@@ -80,6 +80,11 @@ class AudioStream(Stream[AudioBatch]):
         sources = zip(self._sources, self._draws, strict=True)
         return Identity(own, [s.identity() | {"epoch_clips": n} for s, n in sources])
 
+    def identity_in(self, order: int) -> Identity:
+        if order == self.order:
+            return self.identity()
+        return AudioStream(self._options, self._sources, self._weights, order).identity()
+
     def batches(self, epoch: int, steps: Steps) -> Generator[AudioBatch, None, None]:
         options = self._options
         assembler = AudioAssembler(self._sources, options.recipe, options.policy, options.counters)
@@ -99,12 +104,10 @@ class AudioStream(Stream[AudioBatch]):
         if state.lanes != self.lanes:
             raise refusal(f"lanes: {state.lanes} in the state, {self.lanes} here")
         if state.notes.get("keys") not in (None, self.notes(state.position).get("keys")):
-            check_identity(state.identity, self.identity())  # It may name the cause better.
             raise refusal("the files of a split have other names")
         if state.order == self.order:
             return self
         stream = AudioStream(self._options, self._sources, self._weights, state.order)
-        check_identity(state.identity, stream.identity())
         if stream.order < self.order:
             _log.warning(
                 "The loader state is from release 0.1, and its run goes on in that order, in which "

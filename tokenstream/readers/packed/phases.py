@@ -105,7 +105,8 @@ class Phase:
         unused = 1 + max((bookmark.seed[1] for bookmark in shelf.bookmarks), default=-1)
         for (number, source), count in zip(planned.items(), counts, strict=True):
             if known := own[number]:
-                bookmark = Route(source, known, RunIndexes()).go_on_with(source)
+                indexes = RunIndexes(skips=sources.options.policy.skips)
+                bookmark = Route(source, known, indexes).go_on_with(source)
             else:
                 bookmark = first_bookmark(source, (shelf.epoch, unused or number), count)
                 unused += bool(unused)
@@ -145,8 +146,9 @@ class Phase:
 
     def drawn(self, rows: int) -> list[Integers]:
         """For each member, the tokens that each lane has given once `rows` rows are read."""
-        if rows == self.rows:
-            return self._drawn_in_all
+        return self._drawn_in_all if rows == self.rows else self._drawn(rows)
+
+    def _drawn(self, rows: int) -> list[Integers]:
         return [count * self.seq_len for count in self.mixer.counts(self.first_row + rows)]
 
     def shelf_after(self, rows: int) -> Shelf:
@@ -157,7 +159,7 @@ class Phase:
 
     @cached_property
     def _drawn_in_all(self) -> list[Integers]:
-        return [count * self.seq_len for count in self.mixer.counts(self.first_row + self.rows)]
+        return self._drawn(self.rows)
 
 
 def first_bookmark(source: TokenSource, seed: tuple[int, int], lanes: int) -> Bookmark:

@@ -1,8 +1,9 @@
 """Continuing a run on other data: which bookmark of a state belongs to which source now."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,23 @@ class Start(NamedTuple):
 
     epoch: int
     shelf: Shelf
+
+
+class Tally(NamedTuple):
+    """The tokens of each source before an epoch from which `refresh` may have changed them."""
+
+    epoch: int
+    tokens: list[int]
+
+
+def tally_of(state: State) -> Tally | None:
+    match state.notes.get("tally"):
+        case None:
+            return None
+        case [epoch, [*tokens]] if is_count(epoch) and len(tokens) == len(state.identity.sources):
+            if all(type(count) is int and 0 <= count < 1 << 64 for count in tokens):
+                return Tally(epoch, tokens)
+    raise not_a_state(state.notes)
 
 
 def to_notes(phase: Phase, rows: int, start: Start | None) -> dict[str, Any]:
@@ -68,7 +86,7 @@ def continuation(state: State, sources: Sources, current: Identity) -> Start:
         for side in (state.identity, current)
     )
     if found := differences(old, new):
-        raise _cannot_continue("; ".join(found))
+        raise cannot_continue("; ".join(found))
     seq_len = state.identity.options.get("seq_len")
     if not is_count(seq_len) or not 0 < seq_len < 1 << 31:
         raise not_a_state(state.identity)
@@ -118,30 +136,60 @@ class _Notes(NamedTuple):
         raise not_a_state(notes)
 
 
-def _shelved(epoch: int, row: int, bookmarks: Sequence[Bookmark], sources: Sources) -> Shelf:
-    """Sources are matched by content and options: first on the same shards, then on more."""
+def for_phase(shelf: Shelf, sources: Sources, wanted: Collection[int]) -> Shelf:
+    """A Schedule may name one source in several ways, such as with more shards later on."""
+    if all(shelf.own[number] for number in wanted):
+        return shelf
+    return _shelved(shelf.epoch, shelf.row, shelf.bookmarks, sources, wanted)
+
+
+def _shelved(
+    epoch: int,
+    row: int,
+    bookmarks: Sequence[Bookmark],
+    sources: Sources,
+    wanted: Collection[int] | None = None,
+) -> Shelf:
+    """Matches by content and options: first the `wanted` sources, and first on the same shards."""
     own: list[Bookmark | None] = [None] * len(sources.snapshots)
     free = list(bookmarks)
     options = [
         options_of(resolve(spec, snapshot.catalog, sources.options.rows).identity())
         for spec, snapshot in zip(sources.options.data.sources, sources.snapshots, strict=True)
     ]
-    for may_have_grown in (False, True):
-        for number in range(len(own)):
-            for at, bookmark in enumerate(free if own[number] is None else []):
-                edition = bookmark.editions[-1]
-                if bookmark.options == options[number] and _has(
-                    sources, number, edition, may_have_grown
-                ):
+    wanted = sources.options.phases[0].shares if wanted is None else wanted
+    for numbers, may_have_grown in product((wanted, range(len(own))), (False, True)):
+        for number in (number for number in numbers if own[number] is None):
+            for at, bookmark in enumerate(free):
+                is_alike = bookmark.options == options[number]
+                if is_alike and _has(sources, number, bookmark.editions[-1], may_have_grown):
                     own[number] = free.pop(at)
                     break
+    for number, bookmark in enumerate(own):
+        if bookmark and sources.snapshots[number].catalog.digest != bookmark.editions[-1].data:
+            _refuse_if_merged(sources, number, bookmark, free)
     for number in (number for number, bookmark in enumerate(own) if bookmark is None):
         for bookmark in free:
             is_alike = all(bookmark.options.get(n) == options[number].get(n) for n in _SELECTION)
             if is_alike and _has(sources, number, bookmark.editions[-1], may_have_grown=True):
                 found = differences(Identity(bookmark.options, []), Identity(options[number], []))
-                raise _cannot_continue(f"{sources.snapshots[number].name}, {'; '.join(found)}")
+                raise cannot_continue(f"{sources.snapshots[number].name}, {'; '.join(found)}")
     return Shelf(epoch, row, tuple(own), tuple(free))
+
+
+def _refuse_if_merged(
+    sources: Sources, number: int, own: Bookmark, free: Sequence[Bookmark]
+) -> None:
+    """Its new shards would be read from their start, though they had a bookmark of their own."""
+    gained = len(sources.snapshots[number].catalog.shards) - own.editions[-1].shards
+    for other in free:
+        edition = other.editions[-1]
+        may_be_gained = other.options == own.options and edition.shards <= gained
+        if may_be_gained and _has(sources, number, edition, may_have_grown=True):
+            raise StateError(
+                f"{sources.snapshots[number].name} joins sources that the run has read apart, so "
+                "one would be read again from its start. Keep them apart, in a Mix."
+            )
 
 
 def _has(sources: Sources, number: int, edition: Edition, may_have_grown: bool) -> bool:
@@ -223,10 +271,21 @@ def _log_changes(
     for bookmark in shelf.others:
         if any(bookmark is known for known in active):
             changes.append(f"the source with the digest {bookmark.editions[-1].data} is dropped")
+    if sources.options.data.is_schedule:
+        changes.append("the schedule begins with its first phase")
     _log.warning("Continuing from a state on changed data: %s.", "; ".join(changes))
+    dropped = [b.editions[-1] for b in shelf.others if any(b is known for known in active)]
+    for snapshot, bookmark in zip(sources.snapshots, shelf.own, strict=True):
+        if not bookmark and any(old.shards < len(snapshot.catalog.shards) for old in dropped):
+            _log.warning(
+                "If %s is a dropped source with more shards, this machine cannot tell which are "
+                "new, and reads all of them from the start. Give the earlier shards and the new "
+                "ones as two sources of a Mix.",
+                snapshot.name,
+            )
 
 
-def _cannot_continue(difference: str) -> StateError:
+def cannot_continue(difference: str) -> StateError:
     return StateError(
         f"The run cannot continue with this change ({difference}), since it changes what has "
         "been read. Weights, sources, seq_len and the epoch's length may differ."

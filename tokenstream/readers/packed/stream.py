@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import cached_property
 from typing import Any
 
 from tokenstream.catalog.snapshots import Snapshot
-from tokenstream.errors import DataError
+from tokenstream.errors import DataError, StateError
 from tokenstream.plan import allocation
 from tokenstream.plan.lanes import Ranks, Steps
 from tokenstream.plan.position import LARGEST_COUNT, Identity, Position, State, not_a_state, refusal
@@ -19,7 +20,7 @@ from tokenstream.readers.packed.batch import PackedBatch
 from tokenstream.readers.packed.options import PackedOptions
 from tokenstream.readers.packed.phases import Phase, Shelf, Sources
 from tokenstream.readers.packed.reading import read_batches
-from tokenstream.readers.packed.steering import Start
+from tokenstream.readers.packed.steering import Start, Tally
 from tokenstream.readers.packed.tracing import trace_rows
 from tokenstream.readers.stream import Stream
 from tokenstream.tokens.counts import keys_digest
@@ -43,14 +44,22 @@ class PackedStream(Stream[PackedBatch]):
 
     snapshots: Sequence[Snapshot]
 
-    def __init__(self, sources: Sources, lanes: int | None, start: Start | None = None) -> None:
+    def __init__(
+        self,
+        sources: Sources,
+        lanes: int | None,
+        start: Start | None = None,
+        tally: Tally | None = None,
+    ) -> None:
         self._options = options = sources.options
         self._sources = sources
         self._start = start
+        self._tally = tally
         self.snapshots = sources.snapshots
         self.order = sources.order
         self.lanes = lanes or _default_lanes(options, self.order)
         has_length = not options.data.is_schedule and options.phases[0].rows is not None
+        self.takes_in_growth = not options.data.is_schedule  # It would start again from phase 1.
         self._is_endless = start is not None or has_length
 
         shelf = start.shelf if start else Shelf.empty(0, len(self.snapshots))
@@ -92,6 +101,8 @@ class PackedStream(Stream[PackedBatch]):
             start = Start(start.epoch, phase.shelf)  # It gives the same stream, and is saved once.
         notes = steering.to_notes(phase, rows, start)
         notes["position"] = list(position)
+        if self._tally is not None:
+            notes["tally"] = list(self._tally)
         return notes | {"keys": self._keys} if self._keys else notes
 
     def batches(self, epoch: int, steps: Steps) -> Generator[PackedBatch, None, None]:
@@ -102,26 +113,31 @@ class PackedStream(Stream[PackedBatch]):
         chosen = [new or old for new, old in zip(snapshots, self.snapshots, strict=True)]
         if [s.catalog.digest for s in chosen] == [s.catalog.digest for s in self.snapshots]:
             return self
-        return PackedStream(Sources(self._options, chosen, self.order), self.lanes, self._start)
+        sources = Sources(self._options, chosen, self.order)
+        return PackedStream(sources, self.lanes, self._start, self._tally)
 
     def ordered_as(self, state: State) -> PackedStream:
-        sources = self._sources_for(state)
+        sources = self._sources_for(state, refusal)
         start = steering.start_of(state, sources)
         epochs = state.position.epoch - (start.epoch if start else 0)
         if not 0 <= epochs * self.rows * self._options.rows.seq_len < LARGEST_COUNT << 8:
             raise not_a_state(state.position)
-        if sources is self._sources and state.lanes == self.lanes and not (start or self._start):
+        tally = steering.tally_of(state)
+        is_plain = not (start or self._start or tally or self._tally)
+        if sources is self._sources and state.lanes == self.lanes and is_plain:
             return self
-        return PackedStream(sources, state.lanes, start)
+        return PackedStream(sources, state.lanes, start, tally)
 
     def continued(self, state: State) -> tuple[PackedStream, Position]:
-        sources = self._sources_for(state)
+        sources = self._sources_for(state, steering.cannot_continue)
         start = steering.continuation(state, sources, self.identity())
         return PackedStream(sources, state.lanes, start), Position(start.epoch, 0)
 
     def restarted_at(self, epoch: int) -> PackedStream:
         if self._start is None:
-            return self
+            stream = copy.copy(self)
+            stream._tally = Tally(epoch, self._tokens_before(epoch))  # noqa: SLF001
+            return stream
         start = Start(epoch, self.phases_of(epoch)[0].shelf_after(0))
         return PackedStream(self._sources, self.lanes, start)
 
@@ -154,7 +170,7 @@ class PackedStream(Stream[PackedBatch]):
         ]
 
     def rows_at(self, epoch: int, rows: range) -> list[list[dict[str, Any]]]:
-        return trace_rows(self.phases_of(epoch), rows)
+        return trace_rows(self.phases_of(epoch), rows, RunIndexes(skips=self._options.policy.skips))
 
     def stats(self, counts: dict[str, float]) -> dict[str, float]:
         stats = dict.fromkeys(_COUNTERS, 0) | counts
@@ -169,7 +185,7 @@ class PackedStream(Stream[PackedBatch]):
         overlap = size // math.gcd(size, self.lanes)
         shuffles = self._options.seed is not None
         if overlap < (_NOTABLE_OVERLAP if shuffles else _NOTABLE_OVERLAP_UNSHUFFLED):
-            return None
+            return self._advice_on_sources(size) if shuffles else None
         better = size * -(-NARROW_LANES // size)
         if self.order > 1:
             better = size << max(0, (allocation.DEFAULT_LANES // size).bit_length() - 1)
@@ -178,30 +194,46 @@ class PackedStream(Stream[PackedBatch]):
             f"block. The batches are right, but a new run is cheaper with lanes={better}."
         )
 
+    def _advice_on_sources(self, size: int) -> str | None:
+        shares = self._options.phases[0].shares
+        overlap = sum(
+            shares[member.number] * (size // math.gcd(size, member.bookmark.lanes))
+            for member in self._first_epoch[0].members
+        )
+        if overlap < _NOTABLE_OVERLAP:
+            return None
+        return (
+            f"With {size} ranks, about {overlap:.0f} ranks fetch and decode each block, since the "
+            "sources are too small or too many for a lane on each rank. The batches are right. "
+            "For remote data, a cache on each machine lowers the cost."
+        )
+
     @cached_property
     def _keys(self) -> dict[str, str]:
         """By the digest of each source's data, that of its files' names, where those matter."""
         found = {s.catalog.digest: keys_digest(s.catalog, s.spec) for s in self._planned}
         return {data: keys for data, keys in found.items() if keys}
 
-    def _sources_for(self, state: State) -> Sources:
+    def _sources_for(self, state: State, refuse: Callable[[str], StateError]) -> Sources:
         options = self._options
         if options.lanes not in (None, state.lanes):
-            raise refusal(f"lanes: {state.lanes} in the state, {self.lanes} here")
+            raise refuse(f"lanes: {state.lanes} in the state, {self.lanes} here")
         saved_keys = state.notes.get("keys")
         for data, keys in saved_keys.items() if isinstance(saved_keys, dict) else ():
             if self._keys.get(data, keys) != keys:
-                raise refusal("a source's files have other names, so its split keeps other ones")
+                raise refuse("a source's files have other names, so its split keeps other ones")
         if state.order == self.order:
             return self._sources
         if options.order is not None and options.seed is not None:
-            raise refusal(f"order: {state.order} in the state, {self.order} here")
+            raise refuse(f"order: {state.order} in the state, {self.order} here")
         return Sources(options, self.snapshots, state.order)
 
     def _phases_from(self, shelf: Shelf) -> list[Phase]:
         phases: list[Phase] = []
         for plan in self._options.phases:
-            shelf = phases[-1].shelf_after(phases[-1].rows) if phases else shelf
+            if phases:
+                shelf = phases[-1].shelf_after(phases[-1].rows)
+                shelf = steering.for_phase(shelf, self._sources, plan.shares)
             phases.append(Phase.begin(self._sources, plan, shelf, self.lanes))
         return phases
 
@@ -235,9 +267,13 @@ class PackedStream(Stream[PackedBatch]):
 
     def _tokens_before(self, epoch: int) -> list[int]:
         """Where each epoch starts afresh, its own bookmarks know nothing of those before it."""
-        if self._is_endless or not epoch:
-            return [0] * len(self._planned)
-        return [epoch * tokens for tokens in self._tokens_in_an_epoch]
+        since, earlier = Tally(0, [0] * len(self._planned))
+        if self._tally is not None and self._tally.epoch <= epoch:
+            since, earlier = self._tally
+        if self._is_endless or epoch == since:
+            return earlier
+        pairs = zip(earlier, self._tokens_in_an_epoch, strict=True)
+        return [before + (epoch - since) * tokens for before, tokens in pairs]
 
     @cached_property
     def _tokens_in_an_epoch(self) -> list[int]:
@@ -245,7 +281,7 @@ class PackedStream(Stream[PackedBatch]):
         return self._tokens_read(last.shelf_after(last.rows))
 
     def _tokens_read(self, shelf: Shelf) -> list[int]:
-        indexes = RunIndexes()
+        indexes = RunIndexes(skips=self._options.policy.skips)
         return [
             Route(source, bookmark, indexes).tokens_read() if bookmark else 0
             for source, bookmark in zip(self._planned, shelf.own, strict=True)

@@ -1,4 +1,4 @@
-"""What a stream has read, and what any of its rows holds, worked out from the indexes alone."""
+"""What any row of a stream holds, worked out from the indexes alone."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,10 +13,12 @@ from tokenstream.tokens.legs import Stop
 from tokenstream.tokens.route import Route
 
 
-def trace_rows(phases: Sequence[Phase], rows: range) -> list[list[dict[str, Any]]]:
+def trace_rows(
+    phases: Sequence[Phase], rows: range, indexes: RunIndexes
+) -> list[list[dict[str, Any]]]:
     """For each row, its pieces of documents."""
     traced: list[list[dict[str, Any]]] = []
-    first, indexes = 0, RunIndexes()
+    first = 0
     for phase in phases:
         own = np.arange(max(rows.start, first), min(rows.stop, first + phase.rows)) - first
         if len(own):
