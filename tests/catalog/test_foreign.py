@@ -109,7 +109,7 @@ def test_metadata_comes_from_meta_meta_json_or_a_json_member(tmp_path):
         "b.npz": npz(tokens=[2], _meta_json=json_array({"n": 2})),
         "c.npz": npz(tokens=[3]),
         "c.json": b'{"n": 3}',
-        "d.npz": npz(tokens=[4], _meta=json.dumps({"n": 4})),
+        "d.npz": npz(tokens=[4], _meta='{"n": 4, "half an emoji": "\ud83d"}'),
         "e.npz": npz(tokens=[5]),
     }
     path = put(tmp_path / "a.tar", tar(members))

@@ -10,11 +10,11 @@ def test_an_interrupted_check_continues_unless_a_shard_changed(tmp_path, monkeyp
     shards = sorted(write(tmp_path, random_documents(300), shard_size="8kB").glob("shard-*"))
     read, check = [], verification._verify
 
-    def interrupted_at_the_third(storage, item, *rest):
+    def interrupted_at_the_third(storage, checksums_only, item):
         read.append(item.url)
         if len(read) == 3:
             raise KeyboardInterrupt
-        return check(storage, item, *rest)
+        return check(storage, checksums_only, item)
 
     monkeypatch.setattr(verification, "_verify", interrupted_at_the_third)
     with pytest.raises(KeyboardInterrupt):

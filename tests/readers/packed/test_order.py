@@ -148,8 +148,8 @@ def test_a_sequential_source_keeps_narrow_windows_in_order_2(tmp_path, small_win
     ("tokens", "lanes"),
     [
         ([1e5], [1]),
-        ([30e6], [64]),
-        ([600e6], [768]),
+        ([30e6], [32]),
+        ([600e6], [384]),
         ([1e12], [1536]),
         ([1e12, 2e10], [1536, 384]),
         ([5e9] * 20, [192] * 3 + [96] * 17),

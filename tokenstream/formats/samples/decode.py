@@ -41,8 +41,9 @@ def array_meta(arrays: Mapping[str, npy.StoredArray], what: str) -> dict[str, An
     meta: dict[str, Any] = {}
     for name in META_ARRAYS:
         if (stored := arrays.get(name)) is not None and not stored.dtype.hasobject:
-            is_text = stored.dtype.kind == "U"
-            text = "".join(stored.load(what).flat).encode() if is_text else stored.data
+            text = stored.data
+            if stored.dtype.kind == "U":
+                text = "".join(stored.load(what).flat).encode(errors="backslashreplace")
             if isinstance(value := load_json(text, f"{what}, array {name!r},"), dict):
                 meta.update(value)
     return meta

@@ -165,9 +165,9 @@ def _shelved(
                 if is_alike and _has(sources, number, bookmark.editions[-1], may_have_grown):
                     own[number] = free.pop(at)
                     break
-    for number, bookmark in enumerate(own):
-        if bookmark and sources.snapshots[number].catalog.digest != bookmark.editions[-1].data:
-            _refuse_if_merged(sources, number, bookmark, free)
+    for number, found_own in enumerate(own):
+        if found_own is not None:
+            _refuse_if_merged(sources, number, found_own, free)
     for number in (number for number, bookmark in enumerate(own) if bookmark is None):
         for bookmark in free:
             is_alike = all(bookmark.options.get(n) == options[number].get(n) for n in _SELECTION)
