@@ -2,10 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+COMPILED := $(VENV)/.compiled
+KERNELS := $(wildcard tokenstream/kernels/compiled/*.pyx tokenstream/kernels/compiled/*.pxd)
 
 .PHONY: install demo test test-oldest test-newest fuzz lint format
 
-install: $(INSTALLED)
+install: $(COMPILED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -14,16 +16,20 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
-demo: $(INSTALLED)
+$(COMPILED): $(INSTALLED) setup.py $(KERNELS)
+	TOKENSTREAM_REQUIRE_KERNELS=1 $(BIN)/python setup.py --quiet build_ext --inplace
+	touch $@
+
+demo: $(COMPILED)
 	$(BIN)/python examples/train_lm.py
 
-test: $(INSTALLED)
+test: $(COMPILED)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-oldest test-newest: test-%:
 	.ci/versions $*
 
-fuzz: $(INSTALLED)
+fuzz: $(COMPILED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[fuzz]"
 	$(BIN)/python -m fuzz
 

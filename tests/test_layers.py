@@ -19,7 +19,7 @@ LAYERS = [
     ["writers", "tokens", "audio"],
     ["catalog", "text", "bf16"],
     ["formats", "storage", "plan"],
-    ["runtime"],
+    ["runtime", "kernels"],
     ["errors", "arguments", "_version"],
 ]
 NEVER_IMPORTS = {"readers": {"writers"}}
@@ -37,7 +37,8 @@ def part_of(module):
 
 def imports_by_module(package=PACKAGE):
     """Each module's imports, those inside functions too. A package is named by its __init__."""
-    paths = {module_name(path, package): path for path in package.rglob("*.py")}
+    files = [*package.rglob("*.py"), *package.glob("kernels/compiled/*.pyi")]
+    paths = {module_name(path, package): path for path in files}
 
     def resolved(name):
         while name and name not in paths and f"{name}.__init__" not in paths:

@@ -12,7 +12,8 @@ import numpy as np
 from fuzz.targets import BaseTarget
 from tokenstream.formats import npy
 from tokenstream.formats.bf16 import arrays as bf16_arrays
-from tokenstream.formats.index.table import Block, RunTable, encode_table
+from tokenstream.formats.index.encoding import Block, encode_table
+from tokenstream.formats.index.table import RunTable
 from tokenstream.formats.samples.decode import decode_sample
 from tokenstream.formats.samples.describe import describe, load_fields
 

@@ -19,7 +19,8 @@ from tokenstream.formats import compression, tar
 from tokenstream.formats.chunks import ChunkReader
 from tokenstream.formats.compression import Frame
 from tokenstream.formats.index.builder import table_ranges
-from tokenstream.formats.index.table import Block, RunTable, encode_table
+from tokenstream.formats.index.encoding import Block, encode_table
+from tokenstream.formats.index.table import RunTable
 from tokenstream.formats.samples.describe import SampleInfo, describe
 from tokenstream.formats.samples.keys import is_passed_over
 from tokenstream.storage import Storage, urls

@@ -13,8 +13,8 @@ from tokenstream.formats import compression, limits, tar
 from tokenstream.formats.chunks import ChunkReader, Recorder, SeekableChunks
 from tokenstream.formats.compression import Frame
 from tokenstream.formats.index.builder import BLOCK_SIZE, IndexBuilder
+from tokenstream.formats.index.encoding import Block
 from tokenstream.formats.index.manifest import ShardEntry, checksum, is_sequential
-from tokenstream.formats.index.table import Block
 from tokenstream.formats.samples.describe import SampleInfo, describe
 from tokenstream.formats.samples.keys import ClipNamesError, Grouper, RawSample
 from tokenstream.storage import FileInfo, Storage, urls

@@ -8,24 +8,23 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tokenstream import kernels
+
 GOLDEN_64 = 0x9E3779B97F4A7C15  # 2**64 divided by the golden ratio
+
+
+def seed_number(*seed: int | str) -> int:
+    return xxhash.xxh3_64_intdigest("/".join(map(str, seed)).encode())
 
 
 def random_keys(count: int, *seed: int | str) -> NDArray[np.uint64]:
     """`count` distinct, evenly spread integers, fixed by the parts of `seed`."""
-    start = xxhash.xxh3_64_intdigest("/".join(map(str, seed)).encode())
-    keys: NDArray[np.uint64] = np.arange(1, count + 1, dtype=np.uint64)
-    keys = keys * np.uint64(GOLDEN_64) + np.uint64(start)
-    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    keys ^= keys >> np.uint64(31)
-    return keys
+    return kernels.shuffle.random_keys(count, seed_number(*seed))
 
 
 def permutation(count: int, *seed: int | str) -> NDArray[np.int64]:
-    """The numbers below `count` in an order fixed by `seed`."""
-    # The keys are distinct, so every sorting algorithm gives the same answer.
-    return np.argsort(random_keys(count, *seed)).astype(np.int64, copy=False)
+    """The numbers below `count`, in the order of their `random_keys`."""
+    return kernels.shuffle.permutation(count, seed_number(*seed))
 
 
 def shuffle_groups(groups: NDArray[np.int64], *seed: int | str) -> NDArray[np.int64]:

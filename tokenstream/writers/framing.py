@@ -15,8 +15,9 @@ import zstandard
 from tokenstream.errors import StorageError
 from tokenstream.formats import compression, tar
 from tokenstream.formats.index.builder import IndexBuilder
+from tokenstream.formats.index.encoding import Block
 from tokenstream.formats.index.manifest import ShardEntry
-from tokenstream.formats.index.table import HUGE_BLOCK, SLICE_SIZE, Block
+from tokenstream.formats.index.table import HUGE_BLOCK, SLICE_SIZE
 from tokenstream.formats.samples.describe import SampleInfo
 from tokenstream.formats.samples.encode import EncodedSample
 from tokenstream.storage import Storage, urls

@@ -9,8 +9,9 @@ import numpy as np
 
 from tokenstream.errors import DamagedError, check_version
 from tokenstream.formats import layouts
+from tokenstream.formats.index.encoding import Block, encode_table
 from tokenstream.formats.index.manifest import FieldSummary, RunColumns, ShardEntry, checksum
-from tokenstream.formats.index.table import Block, RunTable, encode_table
+from tokenstream.formats.index.table import RunTable
 
 VERSION = 1
 BLOCK_SIZE = 512 << 10  # plain bytes after which a block ends, at the next sample boundary

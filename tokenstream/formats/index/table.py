@@ -1,7 +1,6 @@
 """A run's table: where its blocks, members and arrays lie. It is an npz in a zstd frame."""
 
 import json
-from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
 from types import NoneType
@@ -21,7 +20,7 @@ from tokenstream.formats.index.columns import (
 )
 from tokenstream.formats.index.consistency import Inconsistent, need
 from tokenstream.formats.index.manifest import MANIFEST_NAME, FieldSummary, ShardEntry, checksum
-from tokenstream.formats.samples.describe import ArrayKind, SampleInfo
+from tokenstream.formats.samples.describe import ArrayKind
 
 VERSION = 2
 PLAIN_VERSION = 1  # of a table without slices, which release 0.1 reads too
@@ -29,16 +28,6 @@ HUGE_BLOCK = 16 << 20  # A larger one is stored in slices, so that it can be rea
 SLICE_SIZE = 512 << 10
 
 Integers = NDArray[np.int64]
-
-
-class Block(NamedTuple):
-    offset: int  # of its stored bytes, from the start of the run
-    size: int
-    plain_size: int
-    checksum: int  # of its plain bytes
-    # Each sample, after the number to add to its members' offsets to get offsets in the block.
-    samples: Sequence[tuple[int, SampleInfo]]
-    slices: Sequence[tuple[int, int]] = ()  # each one's stored size, and checksum
 
 
 class StoredRange(NamedTuple):
@@ -58,49 +47,6 @@ class Arrays(NamedTuple):
     kind: Integers  # into `RunTable.kinds`
     offset: Integers  # in the block; of use where the kind's storage is "raw"
     shape: Integers  # [arrays, most axes], padded on the left with 1
-
-
-def encode_table(blocks: Sequence[Block]) -> bytes:
-    placed = [pair for block in blocks for pair in block.samples]
-    samples = [sample for _, sample in placed]
-    members = [member for sample in samples for member in sample.members]
-    arrays = [array for member in members for array in member.arrays]
-    extensions: dict[str, int] = {}
-    kinds: dict[ArrayKind, int] = {}
-    columns = {
-        "block_offset": [block.offset for block in blocks],
-        "block_size": [block.size for block in blocks],
-        "block_plain_size": [block.plain_size for block in blocks],
-        "block_checksum": [block.checksum for block in blocks],
-        "block_samples": [len(block.samples) for block in blocks],
-        "sample_members": [len(sample.members) for sample in samples],
-        "member_extension": [extensions.setdefault(m.extension, len(extensions)) for m in members],
-        "member_offset": [origin + m.offset for origin, sample in placed for m in sample.members],
-        "member_size": [member.size for member in members],
-        "member_checksum": [member.checksum for member in members],
-        "member_arrays": [len(member.arrays) for member in members],
-        "array_kind": [kinds.setdefault(array.kind, len(kinds)) for array in arrays],
-        "array_offset": [array.offset for array in arrays],
-        "array_shape": [length for array in arrays for length in array.shape],
-    }
-    if slices := [each for block in blocks for each in block.slices]:
-        columns["block_slices"] = [len(block.slices) for block in blocks]
-        columns["slice_size"] = [size for size, _ in slices]
-        columns["slice_checksum"] = [slice_checksum for _, slice_checksum in slices]
-    version = VERSION if slices else PLAIN_VERSION
-    texts = {
-        "header": {"version": version, "extensions": list(extensions), "kinds": list(kinds)},
-        "keys": [sample.key for sample in samples],
-        "meta": [s.meta for s in samples] if any(s.meta for s in samples) else None,
-    }
-    entries = [
-        (name, np.frombuffer(json.dumps(value, separators=(",", ":")).encode(), np.uint8))
-        for name, value in texts.items()
-    ]
-    for name, values in columns.items():
-        column = np.array(values, np.uint64)
-        entries.append((name, column.astype(np.min_scalar_type(column.max(initial=0)))))
-    return compression.compress_frame(npy.write_npz(entries), level=1)
 
 
 class RunTable:

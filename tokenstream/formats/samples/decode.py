@@ -41,7 +41,7 @@ def array_meta(arrays: Mapping[str, npy.StoredArray], what: str) -> dict[str, An
     meta: dict[str, Any] = {}
     for name in META_ARRAYS:
         if (stored := arrays.get(name)) is not None and not stored.dtype.hasobject:
-            text = stored.data
+            text: bytes | memoryview = stored.data
             if stored.dtype.kind == "U":
                 text = "".join(stored.load(what).flat).encode(errors="backslashreplace")
             if isinstance(value := load_json(text, f"{what}, array {name!r},"), dict):
