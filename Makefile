@@ -2,12 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-COMPILED := $(VENV)/.compiled
-KERNELS := $(wildcard tokenstream/kernels/compiled/*.pyx tokenstream/kernels/compiled/*.pxd)
+COMPILE := $(BIN)/python setup.py --quiet build_ext --inplace
+GOLDEN_TESTS := tests/promises/test_golden.py \
+	tests/readers/packed/test_order.py::test_order_2_has_not_changed_at_full_size \
+	tests/readers/packed/test_order.py::test_sealed_states_resume_on_the_same_rows \
+	tests/tools/test_tokenize.py::test_the_manifests_note_and_the_shuffled_order_stay_as_released
 
-.PHONY: install demo test test-oldest test-newest fuzz lint format
+.PHONY: install kernels demo test test-asan test-oldest test-newest fuzz lint format
 
-install: $(COMPILED)
+# setup.py compiles only what has changed. With no compiler it warns, and `kernels` fails.
+install: $(INSTALLED)
+	$(COMPILE)
+
+kernels: $(INSTALLED)
+	TOKENSTREAM_REQUIRE_KERNELS=1 $(COMPILE)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -16,20 +24,20 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
-$(COMPILED): $(INSTALLED) setup.py $(KERNELS)
-	TOKENSTREAM_REQUIRE_KERNELS=1 $(BIN)/python setup.py --quiet build_ext --inplace
-	touch $@
-
-demo: $(COMPILED)
+demo: install
 	$(BIN)/python examples/train_lm.py
 
-test: $(COMPILED)
+test: kernels
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --twins $(GOLDEN_TESTS)
+
+test-asan: $(INSTALLED)
+	VENV=$(VENV) .ci/asan
 
 test-oldest test-newest: test-%:
 	.ci/versions $*
 
-fuzz: $(COMPILED)
+fuzz: kernels
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[fuzz]"
 	$(BIN)/python -m fuzz
 

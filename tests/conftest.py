@@ -9,6 +9,19 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--twins", action="store_true", help="run on the kernels' NumPy twins")
+
+
+def pytest_configure(config):
+    """By a variable, so that the processes that tests start follow."""
+    if config.getoption("twins"):
+        os.environ["TOKENSTREAM_NO_KERNELS"] = "1"
+        from tokenstream import kernels
+
+        assert not kernels.ARE_COMPILED, "a plugin imported the kernels too early"
+
+
 @pytest.fixture(autouse=True)
 def cache_folder(tmp_path_factory, monkeypatch):
     """Every test gets an empty cache of its own."""

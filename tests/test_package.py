@@ -1,14 +1,22 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import tokenstream as ts
 from tests.support import ROOT
 from tests.support.manual import blocks
+from tokenstream.cli import app
+
+OFFLINE = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
+QUICKLY = {"TOKENSTREAM_KERNEL_FLAGS": "-O0", "TOKENSTREAM_REQUIRE_KERNELS": ""}
+NO_COMPILER = QUICKLY | {"CC": "no-such-compiler"}
 
 
 def python(*arguments, **options):
@@ -45,35 +53,103 @@ def test_the_cli_prints_one_plain_message_for_a_fault(tmp_path):
     )
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_runs_the_readmes_example_outside_the_checkout(tmp_path, origin):
-    if origin == "wheel":
-        python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
-        (package,) = tmp_path.glob("*.whl")
+def test_bench_reports_what_it_read(tmp_path):
+    ts.tokenize([{"text": "0123456789" * 99}], tmp_path, tokenizer="bytes")
+    report = CliRunner().invoke(app, ["bench", str(tmp_path), "--seq-len", "125"]).stdout
+    assert re.search(r"tokens/s\npadding +0.90%\nfirst batch .* s\nread +991 tokens", report)
+
+
+@pytest.fixture
+def sources(tmp_path):
+    """A copy of the checkout, since a build writes beside its sources."""
+    copy = tmp_path / "sources"
+    unbuilt = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(ROOT / "tokenstream", copy / "tokenstream", ignore=unbuilt)
+    for name in ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+def build(kind, origin, folder, environment):
+    if kind == "sdist":
+        python(
+            "-m",
+            "build",
+            "--sdist",
+            "--no-isolation",
+            "-o",
+            folder,
+            origin,
+            env=os.environ | environment,
+        )
+    else:
+        python(
+            "-m",
+            "pip",
+            "wheel",
+            *OFFLINE,
+            "--wheel-dir",
+            folder,
+            origin,
+            env=os.environ | environment,
+        )
+    (package,) = folder.glob("*.tar.gz" if kind == "sdist" else "*.whl")
+    return package
+
+
+def test_a_wheel_holds_nothing_that_an_earlier_build_left(sources, tmp_path):
+    python("setup.py", "build", cwd=sources, env=os.environ | NO_COMPILER)
+    (built,) = sources.glob("build/lib*/tokenstream")
+    (built / "removed.py").touch()
+    (built / "kernels" / "compiled" / "stale.so").touch()
+    with zipfile.ZipFile(build("wheel", sources, tmp_path, NO_COMPILER)) as wheel:
+        names = {Path(name).name for name in wheel.namelist()}
+    assert "shuffle.pyi" in names and not names & {"removed.py", "stale.so", "shuffle.pyx"}
+
+
+def test_a_build_that_requires_the_kernels_fails_with_no_compiler(sources):
+    environment = NO_COMPILER | {"TOKENSTREAM_REQUIRE_KERNELS": "1"}
+    with pytest.raises(AssertionError, match="no-such-compiler"):
+        python("setup.py", "build_ext", "--inplace", cwd=sources, env=os.environ | environment)
+
+
+@pytest.mark.parametrize("origin", ["wheel of the sdist", "git", "sdist with no compiler"])
+def test_an_installed_copy_runs_the_readmes_example_outside_the_checkout(sources, tmp_path, origin):
+    if origin != "git":
+        package = build("sdist", sources, tmp_path, QUICKLY)
     elif (ROOT / ".git").exists():
         package = f"git+{ROOT.as_uri()}"
     else:
         pytest.skip("not a git checkout")
+    if origin == "wheel of the sdist":
+        package = build("wheel", package, tmp_path, QUICKLY)
+    compiles = origin != "sdist with no compiler"
     site = tmp_path / "site"
-    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-compile"]
-    python("-m", "pip", "install", *offline, "--target", site, package)
+    install = ["-m", "pip", "install", *OFFLINE, "--no-compile", "--target", site, package]
+    python(*install, env=os.environ | (QUICKLY if compiles else NO_COMPILER))
     assert (site / "tokenstream" / "py.typed").exists()
     assert {path.name.split("-")[0] for path in site.iterdir()} == {
         "bin",
         "tokenstream",
         "tokenstream_loader",
     }
-    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    assert str(site) in python("-c", "import tokenstream; print(tokenstream.__file__)", **outside)
-    (tmp_path / "a.txt").write_text("0123456789" * 99)
-    command = site / "bin" / "tokenstream"
-    python(command, "write", "a.txt", "--out", "data", "--tokenizer", "bytes", **outside)
-    report = python(command, "bench", "data", "--seq-len", "125", **outside)
-    assert re.search(r"tokens/s\npadding +0.90%\nfirst batch .* s\nread +991 tokens", report)
 
-    outside["env"]["PATH"] = os.pathsep.join(
+    programs = os.pathsep.join(
         [str(site / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]]
     )
+    variables = {"PYTHONPATH": str(site), "PATH": programs, "TOKENSTREAM_NO_KERNELS": ""}
+    outside = {"cwd": tmp_path, "env": os.environ | variables, "text": True, "capture_output": True}
     (_, commands), (_, example), *_ = blocks(ROOT / "README.md")
-    subprocess.run(["bash", "-euc", commands], check=True, capture_output=True, **outside)
-    assert "torch.Size([4, 64])" in python("-c", example, **outside)
+    report = subprocess.run(["bash", "-euc", commands], check=True, **outside).stdout
+    assert re.search("kernels +" + ("compiled" if compiles else "NumPy"), report)
+    example += "print(ts.__file__, [batch['labels'].tolist() for batch in loader])"
+    result = subprocess.run([sys.executable, "-c", example], check=True, **outside)
+    assert "torch.Size([4, 64])" in result.stdout and str(site) in result.stdout
+    assert result.stderr.count("compiled kernels are missing") == (not compiles)
+
+    ts.tokenize(tmp_path / "zen.txt", tmp_path / "here", tokenizer="bytes", split="line")
+    (theirs,), (ours,) = ((tmp_path / name).glob("*.tar.zst") for name in ("shards", "here"))
+    assert theirs.read_bytes() == ours.read_bytes()
+    loader = ts.DataLoader(ts.PackedDataset(tmp_path / "here", seq_len=64, batch_size=4))
+    loader.set_epoch(1)
+    assert str([batch["labels"].tolist() for batch in loader]) in result.stdout

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tokenstream import kernels
 from tokenstream.arguments import format_size
 from tokenstream.cli.options import Quiet, StorageOptions, storage_options
 from tokenstream.runtime.progress import progress_bar
@@ -50,3 +51,4 @@ def bench(
         f"read         {stats['tokens']:,.0f} tokens in {stats['batches']:,.0f} of {len(loader):,} "
         f"batches, from {format_size(stats['bytes_fetched'])}, in {elapsed:.2f} s"
     )
+    print(f"kernels      {'compiled' if kernels.ARE_COMPILED else 'NumPy, which is slower'}")
