@@ -5,36 +5,46 @@ import json
 from html import escape
 from pathlib import Path
 
+from benchmarks.contenders import CONTENDERS
 from benchmarks.isolation import ROOT
-from benchmarks.peers_report import case_title, rate
+from benchmarks.peers_report import case_title, fastest_first, rate
 from benchmarks.report import figure
 
-_WIDTH, _LABELS, _BARS, _ROW, _TOP = 720, 190, 460, 26, 62
+_WIDTH, _LABELS, _BARS, _ROW, _TOP = 960, 260, 240, 26, 84
+_HOLDS, _COLUMN = 580, 68
+_HEADINGS = {
+    "labels": "labels",
+    "positions": "positions",
+    "boundaries": "boundaries",
+    "once": "each once",
+    "checksums": "checksums",
+}
 _OURS, _OTHERS, _INK, _FAINT = "#1f6feb", "#afb8c1", "#1f2328", "#59636e"
 
 
 def draw(results: dict, case: str) -> str:
-    loaders = sorted(results["loaders"][case].items(), key=lambda item: -rate(item[1]))
-    fastest = rate(loaders[0][1])
+    loaders = results["loaders"][case]
+    fastest = max(map(rate, loaders.values()))
     title = f"{case_title(case)}: million tokens a second"
+    note = 'text-anchor="middle" font-size="11"'
     parts = [
         _text(16, 26, title, 'font-size="15" font-weight="600"'),
         _text(16, 45, f"Each in its best format. {results['hardware']}", f'fill="{_FAINT}"'),
+        _text(_HOLDS + 5 * _COLUMN // 2, _TOP - 24, "What its batches hold", note),
+        *_cells(_TOP - 8, ["ids", *_HEADINGS.values()], f'{note} fill="{_FAINT}"'),
     ]
-    for row, (key, loader) in enumerate(loaders):
-        y, length = _TOP + row * _ROW, max(1, round(_BARS * rate(loader) / fastest))
-        color, weight = (_OURS, 'font-weight="600"') if key == "tokenstream" else (_OTHERS, "")
-        name = loader["title"] + " †" * (key == "litdata-tokens")
+    for row, key in enumerate(fastest_first(loaders)):
+        contender, speed = CONTENDERS[key], rate(loaders[key])
+        y, length = _TOP + row * _ROW, max(1, round(_BARS * speed / fastest))
+        color, weight = (_OURS, 'font-weight="600"') if contender.order else (_OTHERS, "")
+        marks = ["✓" if getattr(contender.holds, name) else "" for name in _HEADINGS]
         parts += [
-            _text(_LABELS - 8, y + 14, name, f'text-anchor="end" {weight}'),
+            _text(_LABELS - 8, y + 14, contender.title, f'text-anchor="end" {weight}'),
             f'<rect x="{_LABELS}" y="{y}" width="{length}" height="19" rx="2" fill="{color}"/>',
-            _text(_LABELS + length + 6, y + 14, figure(rate(loader)), weight),
+            _text(_LABELS + length + 6, y + 14, figure(speed), weight),
+            *_cells(y + 14, [contender.holds.dtype, *marks], note),
         ]
     height = _TOP + len(loaders) * _ROW + 10
-    if "litdata-tokens" in dict(loaders):
-        note = "† Uncompressed blocks of input_ids: no document boundaries, labels or positions."
-        parts.append(_text(16, height + 6, note, f'fill="{_FAINT}"'))
-        height += 20
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
@@ -46,6 +56,10 @@ def draw(results: dict, case: str) -> str:
             "</svg>\n",
         ]
     )
+
+
+def _cells(y: int, texts: list[str], attributes: str) -> list[str]:
+    return [_text(_HOLDS + n * _COLUMN, y, t, attributes) for n, t in enumerate(texts) if t]
 
 
 def _text(x: int, y: int, text: str, attributes: str) -> str:

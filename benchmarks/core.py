@@ -1,122 +1,206 @@
-"""tokenstream beside the plain loop and the plain writer, and its memory. Needs no peers."""
+"""tokenstream beside zstd alone, the plain loop, the plain writer and a training step. No peers."""
 
 import argparse
-from pathlib import Path
 from statistics import median
 
-from benchmarks import corpus, environment
+import numpy as np
+
+from benchmarks import environment
 from benchmarks.copies import link_copies
+from benchmarks.corpus import SEQ_LEN, TRAINING_BATCH_SIZE
 from benchmarks.isolation import Runner
-from benchmarks.report import Target, figure, hardware, print_table, print_targets, spread
+from benchmarks.report import Target, figure, hardware, print_table, print_targets, ratios, spread
+from benchmarks.store import Store, add_arguments
+from tokenstream import kernels
 
 SOURCES = 20
+SHARE_OF_ZSTD = {"long": 0.40, "short": 0.45}
+FORMATS = {"concat": "tar.zst", "best_fit": "masked"}
 
 
-def rates(runs: list[dict]) -> list[float]:
-    return [run["tokens"] / run["seconds"] / 1e6 for run in runs]
+def rates(runs: list[dict], clock: str = "seconds") -> list[float]:
+    return [run["tokens"] / run[clock] / 1e6 for run in runs]
 
 
-def print_rates(title: str, runs: dict[str, list[dict]], baseline: str) -> dict[str, float]:
-    """Prints a table, and returns each row's speed as a multiple of the baseline's."""
-    factors = {name: median(rates(r)) / median(rates(runs[baseline])) for name, r in runs.items()}
+def times(runs: dict, name: str, baseline: str, clock: str = "seconds") -> list[float]:
+    return ratios(rates(runs[name], clock), rates(runs[baseline], clock))
+
+
+def print_rates(title: str, runs: dict[str, list[dict]]) -> None:
+    """The first row is the baseline."""
     rows = [
         [
             name,
             spread(rates(done)),
-            figure(factors[name]),
-            figure(median(run["tokens"] / run["cpu_seconds"] / 1e6 for run in done)),
+            figure(median(times(runs, name, next(iter(runs))))),
+            spread(rates(done, "cpu_seconds")),
         ]
         for name, done in runs.items()
     ]
     print_table(title, ["", "M tokens/s", "Times the baseline", "M tokens a CPU second"], rows)
-    return factors
 
 
-def in_turns(runner: Runner, function: str, repeats: int, calls: dict[str, dict]) -> dict:
+def in_turns(runner: Runner, repeats: int, calls: dict[str, dict]) -> dict[str, list[dict]]:
     """Each call `repeats` times, in turns, so that all share any noise."""
     runs: dict[str, list[dict]] = {name: [] for name in calls}
     for _ in range(repeats):
-        for name, arguments in calls.items():
-            runs[name].append(runner.call(function, **arguments))
+        for name, call in calls.items():
+            arguments = {key: value for key, value in call.items() if key != "stored"}
+            run = runner.call(**arguments)
+            if stored := call.get("stored"):  # A whole epoch, in which padding does not count.
+                if run.get("tokens", stored) < stored:
+                    raise SystemExit(f"{name} gave {run['tokens']:,} of {stored:,} tokens")
+                run["tokens"] = stored
+            runs[name].append(run)
     return runs
 
 
-def writing(runner: Runner, folder: Path, options: argparse.Namespace) -> list[Target]:
-    source = {"corpus": folder / "corpus.npz"}
-    calls = {
-        "The plain writer": {
-            "name": "plain",
-            "folder": folder / "plain",
-            "seconds": options.seconds,
-            **source,
-        },
-        "ShardWriter": {"name": "tokenstream", "folder": folder / "shards", **source},
-    }
-    runs = in_turns(runner, "write", min(options.repeats, 3), calls)
-    factor = print_rates("Writing", runs, "The plain writer")["ShardWriter"]
-    return [Target("ShardWriter over the plain writer", factor, at_least=4)]
+def whole(written: dict, function: str = "read", **arguments: object) -> dict:
+    return {"function": function, "url": written["url"], "stored": written["tokens"], **arguments}
 
 
-def reading(runner: Runner, folder: Path, options: argparse.Namespace) -> list[Target]:
-    calls = {
-        "The plain loop": {"name": "plain", "url": folder / "plain", "seconds": options.seconds},
-        "concat": {"name": "concat", "url": folder / "shards"},
-        "best_fit": {"name": "best_fit", "url": folder / "shards"},
-    }
-    for packing in ("concat", "best_fit"):
-        check(runner, calls[packing], folder)
-    factors = print_rates(
-        "Reading", in_turns(runner, "read", options.repeats, calls), "The plain loop"
-    )
-    return [
-        Target("concat over the plain loop", factors["concat"], at_least=25),
-        Target("best_fit over the plain loop", factors["best_fit"], at_least=20),
-    ]
+def in_part(written: dict, name: str, seconds: float) -> dict:
+    return {"function": "read", "name": name, "url": written["url"], "seconds": seconds}
 
 
-def codec_shards(runner: Runner, folder: Path, options: argparse.Namespace) -> list[Target]:
-    url, cache = folder / "codec", folder / "codec-cache"
-    runner.call("write", name="codec", corpus=folder / "corpus.npz", folder=url)
-    indexing = runner.call("index_shards", url=url, cache=cache)["seconds"]
-    warm, cold = "concat, on the machine that indexed", "concat, with an empty cache"
-    calls = {
-        "The plain loop": {"name": "plain-codec", "url": url, "seconds": options.seconds},
-        warm: {"name": "concat", "url": url, "cache": cache},
-        cold: {"name": "concat", "url": url},
-    }
-    check(runner, calls[warm], folder)
-    runs = in_turns(runner, "read", options.repeats, calls)
-    title = f"Reading one-frame codec shards, indexed in {figure(indexing)} s"
-    factors = print_rates(title, runs, "The plain loop")
-    return [
-        Target(f"Codec shards over the plain loop: {n}", factors[n], at_least=15)
-        for n in (warm, cold)
-    ]
-
-
-def check(runner: Runner, call: dict, folder: Path) -> None:
-    result = runner.call("read", **call, check_against=folder / "corpus.npz")
+def check(runner: Runner, store: Store, written: dict, **call: object) -> None:
+    corpus = {"check_against": store.make(), "check_tokens": written["tokens"]}
+    result = runner.call("read", url=written["url"], **call, **corpus)
     if result["missing"] or result["repeated"]:
         raise SystemExit(f"{call} did not deliver the corpus's tokens: {result}")
 
 
-def memory(runner: Runner, folder: Path, options: argparse.Namespace) -> list[Target]:
+def checking(runner: Runner, store: Store, options: argparse.Namespace) -> list[Target]:
+    for packing, format in FORMATS.items():
+        for order in options.orders:
+            check(runner, store, store.written(runner, format), name=f"{packing}-{order}")
+    print(f"\nEach packing and order delivered each token of the {store.documents} documents once.")
+    return []
+
+
+def writing(runner: Runner, store: Store, options: argparse.Namespace) -> list[Target]:
+    call = {"function": "write", "corpus": store.make(), "folder": options.scratch / "unused"}
+    plain, ours = "The plain writer", "write_tokens"
+    calls = {
+        plain: {**call, "name": "plain", "seconds": options.seconds},
+        ours: {**call, "name": "tar.zst"},
+    }
+    runs = in_turns(runner, options.repeats, calls)
+    print_rates(f"Writing {store.documents} documents", runs)
+    name = f"{store.documents.capitalize()}: write_tokens over the plain writer"
+    return [Target(name, times(runs, ours, plain), at_least=9)]
+
+
+def reading(runner: Runner, store: Store, options: argparse.Namespace) -> list[Target]:
+    shards, masked = (store.ready(runner, format) for format in FORMATS.values())
+    plain, zstd = "The plain loop", "zstd alone"
+    concat, best_fit = "concat, order {}".format, "best_fit with masks, order {}".format
+    calls = {
+        plain: in_part(store.ready(runner, "plain"), "plain", options.seconds),
+        zstd: whole(shards, "decompress"),
+        **{concat(order): whole(shards, name=f"concat-{order}") for order in options.orders},
+        "zstd alone, with masks": whole(masked, "decompress"),
+        **{best_fit(order): whole(masked, name=f"best_fit-{order}") for order in options.orders},
+    }
+    runs = in_turns(runner, options.repeats, calls)
+    print_rates(f"Reading {store.documents} documents", runs)
+    targets = []
+    for order in options.orders:
+        case = f"{store.documents.capitalize()}, order {order}"
+        targets += [
+            Target(
+                f"{case}: concat's share of zstd alone, for each CPU second",
+                times(runs, concat(order), zstd, "cpu_seconds"),
+                at_least=SHARE_OF_ZSTD[store.documents],
+            ),
+            Target(
+                f"{case}: best_fit with masks over concat, for each CPU second",
+                times(runs, best_fit(order), concat(order), "cpu_seconds"),
+                at_least=0.75,
+            ),
+            Target(
+                f"{case}: concat over the plain loop",
+                times(runs, concat(order), plain),
+                at_least=60,
+            ),
+        ]
+    return targets
+
+
+def training(runner: Runner, store: Store, options: argparse.Namespace) -> list[Target]:
+    epoch = store.tokens // (TRAINING_BATCH_SIZE * SEQ_LEN)
+    steps = min(options.steps or epoch, epoch)
+    names = {f"concat-{order}": f"order {order}" for order in options.orders}
+    url = store.ready(runner, "tar.zst")["url"]
+    arms = runner.call("train", names=list(names), url=url, steps=steps)["arms"]
+
+    def summary(seconds: list[float]) -> np.ndarray:
+        return 1e3 * np.array([np.mean(seconds), np.percentile(seconds, 99), np.mean(seconds[1:])])
+
+    one, other = arms["ready"]["seconds"], arms["ready again"]["seconds"]
+    ready = summary(one + other)
+    noise = [f"±{abs(share):.1f}" for share in 100 * (summary(one) / summary(other) - 1)]
+    rows, targets = [["A ready batch", *map(figure, ready[:2]), *noise, "", "", ""]], []
+    for name, title in names.items():
+        arm = arms[name]
+        own = summary(arm["seconds"])
+        loss = 100 * (own / ready - 1)
+        costs = (arm["waits"][0], np.mean(arm["waits"][1:]), arm["other_threads_seconds"] / steps)
+        row = [*map(figure, own[:2]), *(f"{x:.1f}" for x in loss)]
+        rows.append([f"concat, {title}", *row, *(figure(1e3 * cost) for cost in costs)])
+        case = f"{store.documents.capitalize()}, {title}: the training thread's loss"
+        targets += [
+            Target(f"{case} on average, %", loss[0], at_most=3),
+            Target(f"{case} at the 99th percentile, %", loss[1], at_most=20),
+        ]
+    columns = [
+        *("", "Mean step, ms", "99th percentile, ms", "Mean loss, %", "Loss at the 99th, %"),
+        *("Mean loss after the first step, %", "First batch, ms", "Later next(), ms"),
+        "Other threads, CPU ms a step",
+    ]
+    title = f"Training on {store.documents} documents, for {steps:,} of an epoch's {epoch:,} steps"
+    print_table(title, columns, rows)
+    return targets
+
+
+def codec_shards(runner: Runner, store: Store, options: argparse.Namespace) -> list[Target]:
+    shards, cache = store.ready(runner, "codec"), options.scratch / "codec-cache"
+    indexing = runner.call("index_shards", url=shards["url"], cache=cache)["seconds"]
+    check(runner, store, shards, name="concat-1", cache=cache)
+    plain = "The plain loop"
+    warm, cold = "concat, on the machine that indexed", "concat, with an empty cache"
+    calls = {
+        plain: in_part(shards, "plain-codec", options.seconds),
+        warm: whole(shards, name="concat-1", cache=cache),
+        cold: whole(shards, name="concat-1"),
+    }
+    runs = in_turns(runner, options.repeats, calls)
+    size = figure(shards["tokens"] / 1e6)
+    print_rates(f"{size} M tokens of one-frame codec shards, indexed in {figure(indexing)} s", runs)
+    return [
+        Target(f"Codec shards over the plain loop: {n}", times(runs, n, plain), at_least=15)
+        for n in (warm, cold)
+    ]
+
+
+def memory(runner: Runner, store: Store, options: argparse.Namespace) -> list[Target]:
     """benchmarks.order has that of order 2."""
+    folder, shards = options.scratch, store.ready(runner, "tar.zst")["url"]
     copies = -(-options.memory_tokens // options.tokens)
     size = copies * options.tokens
     sources = [folder / f"source-{number}" for number in range(SOURCES)]
     for source in sources:
-        link_copies(folder / "shards", source, copies)
-    link_copies(folder / "shards", folder / "tenfold", 10 * copies)
+        link_copies(shards, source, copies)
+    link_copies(shards, folder / "tenfold", 10 * copies)
     runs = {
-        "One source": (size, runner.call("read", name="concat-order-1", url=sources[0])),
+        "One source": (size, runner.call("read", name="concat-1", url=sources[0])),
         "Ten times the data": (
             10 * size,
-            runner.call("read", name="concat-order-1", url=folder / "tenfold"),
+            runner.call("read", name="concat-1", url=folder / "tenfold"),
         ),
         "One source, best_fit": (
             size,
-            runner.call("read", name="best_fit-order-1", url=sources[0]),
+            runner.call("read", name="best_fit-1", url=sources[0]),
         ),
         f"{SOURCES} sources": (
             SOURCES * size,
@@ -146,43 +230,42 @@ def memory(runner: Runner, folder: Path, options: argparse.Namespace) -> list[Ta
     ]
 
 
-PARTS = {"read": reading, "codec": codec_shards, "memory": memory}
+PARTS = {
+    "check": checking,
+    "write": writing,
+    "read": reading,
+    "training": training,
+    "codec": codec_shards,
+    "memory": memory,
+}
+ON_ONE_CORPUS = ("codec", "memory")
 
 
 def main() -> None:
     parser = environment.parser(__doc__)
-    parser.add_argument(
-        "--tokens", type=environment.count, default=corpus.TOKENS, help="corpus size"
-    )
+    add_arguments(parser)
+    for flag, choices in (("--only", list(PARTS)), ("--orders", ["1", "2"])):
+        parser.add_argument(flag, nargs="+", choices=choices, default=choices, help="a subset")
+    parser.add_argument("--steps", type=int, help="training steps, if not the whole epoch")
     parser.add_argument(
         "--memory-tokens",
         type=environment.count,
         default=480_000_000,
         help="size of the smaller data set for memory; it must be enough to fill every window",
     )
-    parser.add_argument(
-        "--documents", choices=list(corpus.MEDIAN_LENGTHS), default="long", help="their length"
-    )
-    parser.add_argument(
-        "--only", nargs="*", choices=list(PARTS), default=list(PARTS), help="a subset"
-    )
-    parser.add_argument("--repeats", type=int, default=5, help="passes for each median")
-    parser.add_argument(
-        "--seconds", type=float, default=1.5, help="where a plain pass is cut short"
-    )
     options = parser.parse_args()
 
-    print(
-        f"{hardware()}. {figure(options.tokens / 1e6)} M tokens in {options.documents} documents."
-    )
+    path = "Compiled kernels" if kernels.ARE_COMPILED else "NumPy in place of the compiled kernels"
+    print(f"{hardware()}. {path}. {figure(options.tokens / 1e6)} M tokens.")
+    targets = []
     with (
-        environment.scratch_folder(options.folder) as folder,
-        Runner("benchmarks.own_loaders", folder) as runner,
+        environment.scratch_folder(options.folder) as options.scratch,
+        Runner("benchmarks.own_loaders", options.scratch) as runner,
     ):
-        corpus.make_corpus(options.tokens, options.documents).save(folder / "corpus.npz")
-        targets = writing(runner, folder, options)  # The other parts read what this one writes.
+        parent = options.corpus or options.scratch
         for part in dict.fromkeys(options.only):
-            targets += PARTS[part](runner, folder, options)
+            for documents in options.documents[: 1 if part in ON_ONE_CORPUS else None]:
+                targets += PARTS[part](runner, Store(parent, options.tokens, documents), options)
     print_targets(targets)
 
 

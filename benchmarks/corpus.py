@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-TOKENS = 60_000_000
+TOKENS = 240_000_000
 VOCABULARY = 50_000
 MEDIAN_LENGTHS = {"long": 400, "short": 100}
 BATCH_SIZE = 8
+TRAINING_BATCH_SIZE = 16
 SEQ_LEN = 4096
 
 _PIECE = 1 << 20
@@ -29,6 +30,18 @@ class Corpus:
         for length in self.lengths.tolist():
             yield self.tokens[start : start + length]
             start += length
+
+    def head(self, tokens: int | None) -> "Corpus":
+        """The first documents, as many as `tokens` holds. With None, all."""
+        if tokens is None:
+            return self
+        lengths = self.lengths[np.cumsum(self.lengths) <= tokens]
+        return Corpus(self.tokens[: lengths.sum()], lengths)
+
+    def counts(self) -> np.ndarray:
+        """How often each id occurs."""
+        starts = range(0, len(self.tokens), _PIECE)
+        return sum(np.bincount(self.tokens[n : n + _PIECE], minlength=VOCABULARY) for n in starts)
 
     def save(self, path: Path) -> None:
         np.savez(path, tokens=self.tokens, lengths=self.lengths)
@@ -58,3 +71,10 @@ def make_lengths(tokens: int, median: int, rng: np.random.Generator) -> np.ndarr
     draws = rng.lognormal(np.log(median), 1.0, tokens // median + 100)
     ends = np.cumsum(np.maximum(draws.astype(np.int64), 1))
     return np.diff(np.append(ends[ends < tokens], tokens), prepend=0)
+
+
+def loss_mask(length: int, rng: np.random.Generator) -> np.ndarray:
+    """A prompt of 10 to 70 % of the document, and then an answer to learn."""
+    mask = np.ones(length, np.uint8)
+    mask[: int(length * rng.uniform(0.1, 0.7))] = 0
+    return mask

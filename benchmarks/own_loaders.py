@@ -6,22 +6,30 @@ import json
 import os
 import tarfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 import zstandard
 
-from benchmarks import plain, timing
-from benchmarks.corpus import BATCH_SIZE, SEQ_LEN
+from benchmarks import plain, timing, training
+from benchmarks.corpus import BATCH_SIZE, SEQ_LEN, TRAINING_BATCH_SIZE, loss_mask
 from benchmarks.timing import list_files, packed
 from tokenstream import DataLoader, Mix, PackedDataset, ShardWriter, index
 
 
-def write_tokenstream(documents, folder, shard_documents):
-    with ShardWriter(folder) as writer:
+def write_tokenstream(documents, folder, shard_documents, format="tar.zst"):
+    with ShardWriter(folder, format=format) as writer:
         for tokens in documents:
             writer.write_tokens(tokens)
+
+
+def write_with_masks(documents, folder, shard_documents):
+    rng = np.random.default_rng(0)
+    with ShardWriter(folder) as writer:
+        for tokens in documents:
+            writer.write_tokens(tokens, loss_mask=loss_mask(len(tokens), rng))
 
 
 def write_codec_shards(documents, folder, shard_documents):
@@ -57,8 +65,8 @@ def _add(tar, name, data):
 
 
 def tokenstream_loader(**options):
-    def read(url, workers, cache):
-        data = PackedDataset(url, seq_len=SEQ_LEN, batch_size=BATCH_SIZE, **options)
+    def read(url, workers, cache, batch_size=BATCH_SIZE):
+        data = PackedDataset(url, seq_len=SEQ_LEN, batch_size=batch_size, **options)
         return DataLoader(data, num_workers=workers)
 
     return read
@@ -77,12 +85,18 @@ def plain_loader(field):
     return read
 
 
-WRITERS = {"tokenstream": write_tokenstream, "plain": plain.write, "codec": write_codec_shards}
+WRITERS = {
+    "tar.zst": write_tokenstream,
+    "tar": partial(write_tokenstream, format="tar"),
+    "masked": write_with_masks,
+    "plain": plain.write,
+    "codec": write_codec_shards,
+}
 LOADERS = {
-    "concat": tokenstream_loader(packing="concat"),
-    "concat-order-1": tokenstream_loader(packing="concat", order=1),
-    "best_fit": tokenstream_loader(packing="best_fit"),
-    "best_fit-order-1": tokenstream_loader(packing="best_fit", order=1),
+    "concat-1": tokenstream_loader(packing="concat", order=1),
+    "concat-2": tokenstream_loader(packing="concat", order=2),
+    "best_fit-1": tokenstream_loader(packing="best_fit", order=1, overlong="split"),
+    "best_fit-2": tokenstream_loader(packing="best_fit", order=2, overlong="split"),
     "plain": plain_loader("tokens"),
     "plain-codec": plain_loader("xcodec2"),
 }
@@ -94,6 +108,11 @@ def write(name, **arguments):
 
 def read(name, **arguments):
     return timing.time_loader(LOADERS[name], **arguments)
+
+
+def train(names, url, steps):
+    loaders = {name: partial(LOADERS[name], url, 0, None, TRAINING_BATCH_SIZE) for name in names}
+    return training.time_steps(loaders, steps)
 
 
 def read_mix(urls, tokens):
@@ -111,13 +130,13 @@ def index_shards(url, cache):
     return {"seconds": time.perf_counter() - started}
 
 
-def decompress(folder):
+def decompress(url):
     """The time that one core takes to decompress the shards, from memory into a small buffer."""
-    shards = [Path(path).read_bytes() for path in list_files(folder, ".tar.zst")]
+    shards = [Path(path).read_bytes() for path in list_files(url, ".tar.zst")]
     buffer = np.empty(1 << 20, np.uint8)
-    started = time.perf_counter()
+    cpu, started = time.process_time(), time.perf_counter()
     for shard in shards:
         reader = zstandard.ZstdDecompressor().stream_reader(shard, read_across_frames=True)
         while reader.readinto(buffer):
             pass
-    return {"seconds": time.perf_counter() - started}
+    return {"seconds": time.perf_counter() - started, "cpu_seconds": time.process_time() - cpu}

@@ -3,175 +3,145 @@
 import argparse
 import json
 import statistics
-import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import corpus, environment, peers_report
-from benchmarks.isolation import ROOT, Failed, Runner
+from benchmarks import bucket, corpus, environment, peers_report
+from benchmarks.contenders import CONTENDERS, OWN_FORMATS, READ_WHOLE, Contender, Setup, choose
+from benchmarks.isolation import Failed, Runner
 from benchmarks.report import hardware
+from benchmarks.store import Store, add_arguments, say
 from tests.support import daemons
+from tokenstream import kernels
 
-BUCKET = "benchmark"
-DELAY_SECONDS = 0.05
 CHECK_DOCUMENTS = 4096  # Zephon leaves out what does not fill its last group of 1,024.
-OWN_FORMATS = ("tokenstream", "plain")
-# The formats of loaders that are fast enough to need the whole corpus.
-READ_WHOLE = ("tokenstream", "litdata-raw", "litdata-zstd", "litdata-blocks", "arrow")
-
-
-@dataclass(frozen=True)
-class Contender:
-    title: str
-    setups: tuple[tuple[str, str], ...]  # A loader and a format. The fastest setup is reported.
-    workers: tuple[int, ...] = (0, 2)
-    may_drop: float = 0.0  # The share of the check's tokens that it is known to leave out.
-
-
-CONTENDERS = {
-    "tokenstream": Contender("tokenstream", (("concat", "tokenstream"),)),
-    "tokenstream-order-1": Contender("tokenstream, order 1", (("concat-order-1", "tokenstream"),)),
-    "plain": Contender("The plain loop", (("plain", "plain"),), workers=(0,)),
-    "plain-workers": Contender("The plain loop in workers", (("plain", "plain"),), workers=(2,)),
-    "webdataset": Contender("webdataset", (("webdataset", "webdataset-tar"),)),
-    "litdata": Contender(
-        "LitData by document", (("litdata", "litdata-raw"), ("litdata", "litdata-zstd"))
-    ),
-    "litdata-tokens": Contender(
-        "LitData TokensLoader", (("litdata-tokens", "litdata-blocks"),), may_drop=0.01
-    ),
-    "mosaic": Contender("MosaicML streaming", (("mosaic", "mds-raw"), ("mosaic", "mds-zstd"))),
-    "datasets": Contender(
-        "datasets", (("datasets-mapped", "arrow"), ("datasets-streamed", "parquet"))
-    ),
-    "zephon": Contender("Zephon", (("zephon", "mds-arrays"), ("zephon", "parquet")), may_drop=0.01),
-}
+MEASURES = ["check", "write", "read", "memory"]
 
 
 class Bench:
-    def __init__(self, options, folder: Path, own: Runner, peers: Runner | None) -> None:
-        self.options, self.folder, self.own, self.peers = options, folder, own, peers
-        self.contenders = {key: CONTENDERS[key] for key in options.only}
-        setups = [setup for c in self.contenders.values() for setup in c.setups]
-        self.formats = list(dict.fromkeys(format for _, format in setups))
+    def __init__(
+        self,
+        options: argparse.Namespace,
+        contenders: dict[str, Contender],
+        own: Runner,
+        peers: Runner | None,
+    ) -> None:
+        self.options, self.contenders, self.own, self.peers = options, contenders, own, peers
         self.failures: list[list] = []
-
-    def write(
-        self, format: str, name: str, seconds: float | None = None, keep: bool = True
-    ) -> dict:
-        return self._runner(format).call(
-            "write",
-            name=format,
-            corpus=self.folder / f"{name}.npz",
-            folder=self.folder / name / format if keep else self.folder / "unused",
-            seconds=seconds,
-        )
-
-    def read(self, base: str | Path, loader: str, format: str, workers: int, **more) -> dict:
-        url = f"{base}/{format}"
-        return self._runner(format).call(
-            "read",
-            name=loader,
-            url=url,
-            workers=workers,
-            timeout_seconds=30 + self.options.seconds,
-            **more,
-        )
 
     def check(self) -> dict[str, float]:
         """Each setup reads a small corpus whole. Returns the most that each contender left out."""
-        tokens = self.folder / "check.npz"
         larger = corpus.make_corpus(1000 * CHECK_DOCUMENTS, "long")
-        lengths = larger.lengths[:CHECK_DOCUMENTS]
-        corpus.Corpus(larger.tokens[: lengths.sum()], lengths).save(tokens)
-        for format in self.formats:
-            self.write(format, "check")
+        small = larger.head(larger.lengths[:CHECK_DOCUMENTS].sum())
+        store = Store(self.options.scratch / "check", len(small.tokens), "long")
+        small.save(store.corpus)
         missing = dict.fromkeys(self.contenders, 0.0)
         for key, contender in self.contenders.items():
-            _say(f"Checking {contender.title}")
-            for setup in _setups(contender):
-                result = self.read(self.folder / "check", *setup, check_against=tokens)
-                if result["repeated"] or result["missing"] > contender.may_drop:
+            say(f"Checking {contender.title}")
+            may_repeat = 0 if contender.holds.once else contender.may_drop
+            for setup in contender.setups:
+                written = store.written(self._runner(setup.format), setup.format)
+                result = self._read(written["url"], setup, check_against=store.corpus)
+                if result["repeated"] > may_repeat or result["missing"] > contender.may_drop:
                     raise Failed(f"{setup} did not deliver the corpus's tokens: {result}")
                 missing[key] = max(missing[key], result["missing"])
         return missing
 
-    def time_writers(self, documents: str) -> dict[str, dict]:
-        corpus.make_corpus(self.options.tokens, documents).save(self.folder / f"{documents}.npz")
-        _say(f"Writing {documents} documents")
-        tokens, seconds = self.options.tokens, self.options.seconds
-        runs = {
-            format: [self.write(format, documents, None if format in READ_WHOLE else seconds)]
-            for format in self.formats
-        }
-        for _ in range(min(self.options.repeats, 3) - 1):
+    def time_writers(self, store: Store) -> dict[str, dict]:
+        runs: dict[str, list[dict]] = {format: [] for format in _formats(self.contenders)}
+        for repeat in range(self.options.repeats):
+            say(f"Round {repeat + 1} of writing {store.documents} documents")
             for format, done in runs.items():
-                shortest_pass = done[0]["seconds"] * (tokens / 4) / done[0]["tokens"]
-                if shortest_pass < 2 * seconds:
-                    done.append(self.write(format, documents, seconds, keep=False))
+                seconds = None if format in ("tar.zst", "tar") else self.options.seconds
+                places = {"corpus": store.make(), "folder": self.options.scratch / "unused"}
+                runner = self._runner(format)
+                done.append(runner.call("write", name=format, seconds=seconds, **places))
         return {
             format: {
                 "rates": [run["tokens"] / run["seconds"] / 1e6 for run in done],
                 "cpu_seconds": statistics.median(
-                    run["cpu_seconds"] * tokens / run["tokens"] for run in done
+                    run["cpu_seconds"] * store.tokens / run["tokens"] for run in done
                 ),
                 "bytes_per_token": done[0]["bytes"] / done[0]["tokens"],
-                "stored_tokens": done[0]["tokens"],
+                "scaled": any(run["tokens"] < store.tokens for run in done),
             }
             for format, done in runs.items()
+            if done
         }
 
-    def time_loaders(self, base: str | Path, written: dict[str, dict]) -> dict[str, dict]:
-        def run(key: str, setup: tuple[str, str, int], **more) -> dict | None:
-            try:
-                result = self.read(base, *setup, seconds=self.options.seconds, **more)
-            except Failed as failure:
-                if setup[1] in OWN_FORMATS:
-                    raise
-                _say(f"Going on without this setup: {failure}")  # It must not cost the whole run.
-                self.failures.append([str(base).rpartition("/")[2], "://" in str(base), *setup])
-                return None
-            stored = written[setup[1]]["stored_tokens"]
-            if result["finished"] and result["tokens"] < stored and not CONTENDERS[key].may_drop:
-                raise Failed(f"{setup} gave {result['tokens']:,} of {stored:,} tokens")
-            return _whole_epoch(result, stored, self.options.tokens)
+    def time_zstd(self, store: Store) -> list[float]:
+        url = store.written(self.own, "tar.zst")["url"]
+        runs = [self.own.call("decompress", url=url) for _ in range(self.options.repeats)]
+        return [store.tokens / run["seconds"] / 1e6 for run in runs]
 
-        results, first_tries, stopped = {}, {}, set()
-        for key, contender in self.contenders.items():
-            _say(f"Trying {contender.title} on {base}")
-            tried = {setup: run(key, setup, watch_memory=True) for setup in _setups(contender)}
-            if not (trials := {setup: trial for setup, trial in tried.items() if trial}):
-                raise Failed(f"Every setup of {contender.title} failed on {base}")
-            best = max(trials, key=lambda setup: trials[setup]["rate"])
-            first_tries[key] = trials[best]
+    def time_loaders(self, store: Store, server: daemons.S3Server | None) -> dict[str, dict]:
+        storage = "minio" if server else "disk"
+        case = f"{store.documents}/{storage}"
+        contenders = {key: c for key, c in self.contenders.items() if storage in c.storage}
+        written = {}
+        for format in _formats(contenders):
+            found = (store.written if server else store.ready)(self._runner(format), format)
+            url = bucket.uploaded(server, found["url"]) if server else found["url"]
+            written[format] = url, found["tokens"]
+
+        def run(key: str, setup: Setup, whole: bool, **more) -> dict | None:
+            url, stored = written[setup.format]
+            seconds = None if whole else self.options.seconds
+            try:
+                result = self._read(url, setup, seconds=seconds, **more)
+            except Failed as failure:
+                if setup.format in OWN_FORMATS:
+                    raise
+                say(f"Going on without this setup: {failure}")  # It must not cost the whole run.
+                self.failures.append([case, *setup])
+                return None
+            if result["finished"] and result["tokens"] < stored * (1 - contenders[key].may_drop):
+                raise Failed(f"{setup} gave {result['tokens']:,} of {stored:,} tokens")
+            return _whole_epoch(result, stored, store.tokens)
+
+        results, watch = {}, "memory" in self.options.measure
+        for key, contender in contenders.items() if self.options.repeats else ():
+            best, trials = contender.setups[0], {}
+            if watch or len(contender.setups) > 1:
+                say(f"Trying {contender.title} on {case}")
+                whole = bool(contender.order)
+                tried = {s: run(key, s, whole, watch_memory=watch) for s in contender.setups}
+                trials = {setup: trial for setup, trial in tried.items() if trial}
+                best = max(trials, key=lambda setup: trials[setup]["rate"], default=best)
             results[key] = {
-                "title": contender.title,
                 "setup": best,
-                "peak_mb": trials[best]["peak_mb"],
+                "peak_mb": trials.get(best, {}).get("peak_mb"),
                 "trials": [[*setup, trial["rate"]] for setup, trial in trials.items()],
                 "runs": [],
             }
         for repeat in range(self.options.repeats):  # In turns, so that all share any noise.
-            _say(f"Round {repeat + 1} on {base}")
+            say(f"Round {repeat + 1} on {case}")
             for key, result in results.items():
-                if key in stopped or (repeat >= 3 and result["runs"][0]["scaled"]):
+                setup = result["setup"]
+                if [case, *setup] in self.failures:
                     continue
-                if measured := run(key, result["setup"]):
+                if measured := run(key, setup, setup.format in READ_WHOLE):
                     result["runs"].append(measured)
-                else:
-                    result["runs"] = result["runs"] or [first_tries[key]]
-                    stopped.add(key)
-        return results
+        return {key: result for key, result in results.items() if result["runs"]}
+
+    def _read(self, url: str | Path, setup: Setup, **more) -> dict:
+        seconds = more.get("seconds")
+        return self._runner(setup.format).call(
+            "read",
+            name=setup.loader,
+            url=url,
+            workers=setup.workers,
+            timeout_seconds=30 + (seconds or self.options.tokens / 2e6),
+            **more,
+        )
 
     def _runner(self, format: str) -> Runner:
         return self.own if format in OWN_FORMATS else self.peers
 
 
-def _setups(contender: Contender) -> list[tuple[str, str, int]]:
-    return [(*setup, workers) for setup in contender.setups for workers in contender.workers]
+def _formats(contenders: dict[str, Contender]) -> list[str]:
+    return list(dict.fromkeys(format for c in contenders.values() for format in c.formats))
 
 
 def _whole_epoch(result: dict, stored: int, tokens: int) -> dict:
@@ -189,108 +159,69 @@ def _whole_epoch(result: dict, stored: int, tokens: int) -> dict:
     }
 
 
-@contextmanager
-def _delayed_minio(folder: Path) -> Iterator[tuple[daemons.S3Server, dict[str, str]]]:
-    """The server, and the variables that point every S3 client at a slow proxy in front of it."""
-    with daemons.S3Server(folder / "minio") as server:
-        server.client.create_bucket(Bucket=BUCKET)
-        command = [sys.executable, "-m", "tests.support.proxy", server.url]
-        with subprocess.Popen(
-            [*command, "--delay", str(DELAY_SECONDS)],
-            cwd=ROOT,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        ) as proxy:
-            url = proxy.stdout.readline().strip()
-            variables = {
-                "AWS_ENDPOINT_URL": url,
-                "S3_ENDPOINT_URL": url,
-                "AWS_ACCESS_KEY_ID": daemons.KEY,
-                "AWS_SECRET_ACCESS_KEY": daemons.SECRET,
-                "AWS_DEFAULT_REGION": "us-east-1",
-            }
-            yield server, variables
-
-
-def _upload(server: daemons.S3Server, folder: Path) -> str:
-    for path in folder.rglob("*"):
-        if path.is_file():
-            server.client.upload_file(str(path), BUCKET, str(path.relative_to(folder.parent)))
-    return f"s3://{BUCKET}/{folder.name}"
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def measure(options: argparse.Namespace) -> dict:
+def measure(options: argparse.Namespace, contenders: dict[str, Contender]) -> dict:
     with ExitStack() as stack:
-        folder = stack.enter_context(environment.scratch_folder(options.folder))
-        variables = environment.offline_variables(folder)
-        peers = python = None
-        if any(CONTENDERS[key].setups[0][1] not in OWN_FORMATS for key in options.only):
+        scratch = options.scratch = stack.enter_context(environment.scratch_folder(options.folder))
+        parent, variables = options.corpus or scratch, environment.offline_variables(scratch)
+        storages = options.storage if {"read", "memory"} & set(options.measure) else []
+        peers = server = None
+        if "minio" in storages:
+            if not daemons.find_program("minio"):
+                sys.exit(f"MinIO is not installed. Give --storage disk, or run: {daemons.INSTALL}")
+            server, s3 = stack.enter_context(bucket.delayed_minio(parent.resolve() / "minio"))
+            variables |= s3
+        own = stack.enter_context(Runner("benchmarks.own_loaders", scratch, environment=variables))
+        if set(_formats(contenders)) - set(OWN_FORMATS):
             python = environment.peers_python()
-        if "minio" in options.storage:
-            server, s3_variables = stack.enter_context(_delayed_minio(folder))
-            variables |= s3_variables
-        own = stack.enter_context(Runner("benchmarks.own_loaders", folder, environment=variables))
-        if python:
             peers = stack.enter_context(
-                Runner("benchmarks.peer_loaders", folder, python, variables)
+                Runner("benchmarks.peer_loaders", scratch, python, variables)
             )
-        bench = Bench(options, folder, own, peers)
+        bench = Bench(options, contenders, own, peers)
         results = {
             "hardware": hardware(),
+            "compiled": kernels.ARE_COMPILED,
             "tokens": options.tokens,
             "versions": peers.call("versions")["versions"] if peers else {},
-            "missing": bench.check(),
+            "missing": bench.check() if "check" in options.measure else None,
             "failures": bench.failures,
             "writers": {},
             "zstd": {},
             "loaders": {},
         }
         for documents in options.documents:
-            written = results["writers"][documents] = bench.time_writers(documents)
-            if "tokenstream" in written:
-                shards, tokens = (
-                    folder / documents / "tokenstream",
-                    written["tokenstream"]["stored_tokens"],
-                )
-                runs = [own.call("decompress", folder=shards) for _ in range(options.repeats)]
-                results["zstd"][documents] = [tokens / run["seconds"] / 1e6 for run in runs]
-            for storage in options.storage:
-                base = (
-                    folder / documents if storage == "disk" else _upload(server, folder / documents)
-                )
-                results["loaders"][f"{documents}/{storage}"] = bench.time_loaders(base, written)
+            store = Store(parent, options.tokens, documents)
+            if "write" in options.measure:
+                results["writers"][documents] = bench.time_writers(store)
+            for storage in storages:
+                if loaders := bench.time_loaders(store, server if storage == "minio" else None):
+                    results["loaders"][f"{documents}/{storage}"] = loaders
+            if "disk" in storages and "tar.zst" in _formats(contenders):
+                results["zstd"][documents] = bench.time_zstd(store)
     return results
 
 
 def main() -> None:
     parser = environment.parser(__doc__)
+    add_arguments(parser)
     parser.add_argument(
-        "--tokens", type=environment.count, default=corpus.TOKENS, help="corpus size"
+        "--only",
+        nargs="+",
+        default=list(CONTENDERS),
+        metavar="NAME[:FORMAT][:WORKERS]",
+        help="a subset of the contenders, and of their setups",
     )
-    for flag, choices in (
-        ("--only", list(CONTENDERS)),
-        ("--documents", list(corpus.MEDIAN_LENGTHS)),
-        ("--storage", ["disk", "minio"]),
-    ):
+    for flag, choices in (("--storage", ["disk", "minio"]), ("--measure", MEASURES)):
         parser.add_argument(flag, nargs="+", choices=choices, default=choices, help="a subset")
-    parser.add_argument("--repeats", type=int, default=5, help="slow loaders get up to 3")
-    parser.add_argument("--seconds", type=float, default=1.5, help="where a slow pass is cut short")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     options = parser.parse_args()
-    if "minio" in options.storage and not daemons.find_program("minio"):
-        sys.exit(f"MinIO is not installed. Give --storage disk, or run: {daemons.INSTALL}")
-    results = measure(options)
+    try:
+        contenders = dict(map(choose, options.only))
+    except ValueError as error:
+        parser.error(str(error))
+    results = measure(options, contenders)
     if options.json:
         options.json.write_text(json.dumps(results, indent=1) + "\n")
     peers_report.print_results(results)
-    for documents, remote, loader, format, workers in results["failures"]:
-        place = f"{documents} documents from {'MinIO' if remote else 'disk'}"
-        print(f"\nHung or died once on {place}: {loader}, {format}, {workers} workers.")
 
 
 if __name__ == "__main__":

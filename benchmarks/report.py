@@ -30,7 +30,8 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
 
 def figure(value: float) -> str:
     """About three significant digits, never with an exponent."""
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 0.01 else f"{value:.3f}"
+    size = abs(value)
+    return f"{value:,.0f}" if size >= 100 else f"{value:.3g}" if size >= 0.01 else f"{value:.3f}"
 
 
 def spread(values: Sequence[float]) -> str:
@@ -40,19 +41,28 @@ def spread(values: Sequence[float]) -> str:
     return f"{figure(statistics.median(values))} ({figure(min(values))} to {figure(max(values))})"
 
 
+def ratios(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
+    """Round by round, as far as both ran."""
+    return [one / other for one, other in zip(ours, theirs, strict=False)]
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
-    measured: float
+    measured: float | list[float]  # A list has a figure for each round. Their median is judged.
     at_least: float | None = None
     at_most: float | None = None
 
     def row(self) -> list[str]:
+        rounds = self.measured if isinstance(self.measured, list) else [self.measured]
+        value = statistics.median(rounds)
         if self.at_least is not None:
-            bound, met = f"at least {self.at_least:,g}", self.measured >= self.at_least
+            bound, met = f"at least {self.at_least:,g}", value >= self.at_least
         else:
-            bound, met = f"at most {self.at_most:,g}", self.measured <= self.at_most
-        measured = f"{self.measured:.4g}" if 0.1 <= self.measured < 1 else figure(self.measured)
+            bound, met = f"at most {self.at_most:,g}", value <= self.at_most
+        measured = f"{value:.4g}" if 0.1 <= value < 1 else figure(value)
+        if len(rounds) > 1:
+            measured += f" ({figure(min(rounds))} to {figure(max(rounds))})"
         return [self.name, measured, bound, "met" if met else "**missed**"]
 
 

@@ -15,24 +15,28 @@ from benchmarks import plain
 from benchmarks.corpus import VOCABULARY, Corpus
 from benchmarks.isolation import cpu_seconds
 
-# Every format is cut into this many shards, so that two workers have equal work.
+# The whole corpus is cut into this many shards, so that two workers have equal work.
 SHARDS = 8
+_PART_SHARD_TOKENS = 7_500_000
+_FEED_DOCUMENTS = 1000
 
 Writer = Callable[[Iterable[np.ndarray], str, int], object]  # documents, folder, documents a shard
 Loader = Callable[[str, int, str], Iterable[Mapping]]  # URL, workers, an empty cache folder
 
 
-def time_writer(writer: Writer, corpus: str, folder: str, seconds: float | None = None) -> dict:
-    """After `seconds`, the writer is given only what completes an even number of shards."""
-    documents = list(Corpus.load(Path(corpus)).documents())
-    shard_documents = -(-len(documents) // SHARDS)
+def time_writer(
+    writer: Writer, corpus: str, folder: str, seconds: float | None = None, part: int | None = None
+) -> dict:
+    """The writer gets the first `part` tokens, or all, but no more documents after `seconds`."""
+    documents = list(Corpus.load(Path(corpus)).head(part).documents())
+    shard_documents = -(-len(documents) // (part // _PART_SHARD_TOKENS if part else SHARDS))
     given = 0
 
     def feed() -> Iterator[np.ndarray]:
         nonlocal given
         while given < len(documents):
-            yield from documents[given : given + 2 * shard_documents]
-            given += 2 * shard_documents
+            yield from documents[given : given + _FEED_DOCUMENTS]
+            given += _FEED_DOCUMENTS
             if seconds and time.perf_counter() - started > seconds:
                 return
 
@@ -54,11 +58,13 @@ def time_loader(
     workers: int = 0,
     seconds: float | None = None,
     check_against: str | None = None,
+    check_tokens: int | None = None,
     cache: str | None = None,
 ) -> dict:
     """One epoch, from making the loader, cut short `seconds` after the first batch.
 
     `check_against` names the corpus, whose count of each id is compared with what arrives.
+    `check_tokens` is how much of it was stored.
     """
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
         os.environ["TOKENSTREAM_CACHE"] = cache or empty
@@ -72,7 +78,8 @@ def time_loader(
             if first_seconds is None:
                 first_seconds, first_tokens, first_cpu = now, tokens, cpu_seconds() - cpu
             if check_against:
-                counts += np.bincount(batch["input_ids"].numpy().ravel(), minlength=VOCABULARY)
+                ids = batch["input_ids"].numpy().ravel()
+                counts += np.bincount(ids, minlength=VOCABULARY)[:VOCABULARY]  # Not an added EOS.
             if seconds and now > first_seconds + seconds:
                 finished = False
                 break
@@ -87,7 +94,7 @@ def time_loader(
         }
         del batches
     if check_against:
-        expected = np.bincount(Corpus.load(Path(check_against)).tokens, minlength=VOCABULARY)
+        expected = Corpus.load(Path(check_against)).head(check_tokens).counts()
         excess = (counts - expected)[1:]  # Id 0 is also padding.
         result["missing"] = int(-excess[excess < 0].sum()) / int(expected[1:].sum())
         result["repeated"] = int(excess[excess > 0].sum()) / int(expected[1:].sum())

@@ -16,7 +16,7 @@ def test_the_core_benchmark_runs_and_judges_every_target(tmp_path):
         command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True
     ).stdout
     verdicts = [line for line in printed.splitlines() if line.endswith(("met |", "missed** |"))]
-    assert len(verdicts) == 9
+    assert len(verdicts) == 2 + 12 + 8 + 2 + 4  # write, read, training, codec, memory
     assert not list(tmp_path.iterdir())
 
 
