@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ pytest_plugins = ["tests.support.fixtures", "tests.support.servers"]
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+if "--twins" in sys.argv:  # Before the plugins import the kernels, and for child processes too.
+    os.environ["TOKENSTREAM_NO_KERNELS"] = "1"
 
 
 def pytest_addoption(parser):
@@ -14,12 +17,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """By a variable, so that the processes that tests start follow."""
-    if config.getoption("twins"):
-        os.environ["TOKENSTREAM_NO_KERNELS"] = "1"
-        from tokenstream import kernels
+    from tokenstream import kernels
 
-        assert not kernels.ARE_COMPILED, "a plugin imported the kernels too early"
+    if config.getoption("twins") and kernels.ARE_COMPILED:
+        raise pytest.UsageError("--twins works only on the command line")
 
 
 @pytest.fixture(autouse=True)
