@@ -11,8 +11,8 @@ from tokenstream.kernels.choice import use_compiled
 ARE_COMPILED = use_compiled()
 
 if TYPE_CHECKING or ARE_COMPILED:
-    from tokenstream.kernels.compiled import shuffle
+    from tokenstream.kernels.compiled import shuffle, table
 else:
-    from tokenstream.kernels.twins import shuffle
+    from tokenstream.kernels.twins import shuffle, table
 
-__all__ = ["ARE_COMPILED", "shuffle"]
+__all__ = ["ARE_COMPILED", "shuffle", "table"]

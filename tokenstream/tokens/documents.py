@@ -32,29 +32,34 @@ def kept_samples(table: RunTable, spec: TokenSpec, label: str) -> NDArray[np.boo
 def find_documents(
     table: RunTable, spec: TokenSpec, label: str, kept: NDArray[np.bool_] | None = None
 ) -> Documents:
-    """`kept` is what `kept_samples` gives, if the caller has it."""
-    wanted = kept_samples(table, spec, label) if kept is None else kept.copy()
-    arrays = table.arrays(spec.field)
+    """`kept` is what `kept_samples` gives, if the caller has it. Do not change the result."""
+    arrays, wanted = table.arrays(spec.field), table.sample_count
     if spec.filter:
-        arrays = take(arrays, wanted[arrays.sample])
-    if (missing := int(wanted.sum()) - len(arrays.sample)) and not spec.skip_missing:
-        wanted[arrays.sample] = False
+        kept = kept_samples(table, spec, label) if kept is None else kept
+        arrays, wanted = take(arrays, kept[arrays.sample].nonzero()[0]), np.count_nonzero(kept)
+    if (missing := int(wanted) - len(arrays.sample)) and not spec.skip_missing:
+        lacking = kept_samples(table, spec, label)
+        lacking[arrays.sample] = False
         raise DataError(
-            f"{label}: the sample {table.keys[wanted.argmax()]!r} has no array {spec.field!r} "
+            f"{label}: the sample {table.keys[lacking.argmax()]!r} has no array {spec.field!r} "
             "of numbers. To pass over such samples, use Source(..., skip_missing=True)."
         )
 
-    item, codebooks = np.full(len(arrays.sample), WHOLE), arrays.shape[:, :-1].prod(axis=1)
-    if (codebooks != 1).any() or spec.codebooks:
+    count, axes = arrays.shape.shape
+    if spec.codebooks or (axes > 1 and (arrays.shape[:, :-1] != 1).any()):
         arrays, item, codebooks = _unfold(table, arrays, spec, label)
-    stored = arrays.shape[:, -1] * (codebooks if spec.codebooks == "interleave" else 1)
+    else:
+        item, codebooks = _repeated(WHOLE, count), _repeated(1, count)
+    stored = np.ascontiguousarray(arrays.shape[:, -1])
+    if spec.codebooks == "interleave":
+        stored = stored * codebooks
     if spec.packing == "prepacked" and (wrong := stored != spec.seq_len).any():
         raise DataError(
             f"{label}: {table.keys[arrays.sample[wrong.argmax()]]!r} is a packed row of "
             f"{stored[wrong.argmax()]} tokens, but seq_len is {spec.seq_len}. Use that seq_len "
             "to keep the rows whole, or packing='concat' to cut them anew."
         )
-    length = stored + spec.added_tokens
+    length = stored + spec.added_tokens if spec.added_tokens else stored
     if spec.overlong == "truncate":
         length = np.minimum(length, spec.seq_len)
     elif spec.overlong == "drop":
@@ -64,8 +69,7 @@ def find_documents(
 
 def first_documents(table: RunTable, documents: Documents) -> Integers:
     """That of each block, and then the number of documents."""
-    blocks = table.sample_block[documents.arrays.sample]
-    return np.searchsorted(blocks, np.arange(len(table.block_size) + 1))
+    return documents.arrays.sample.searchsorted(table.block_first_sample)
 
 
 def take(arrays: Arrays, rows: NDArray[Any]) -> Arrays:
@@ -74,6 +78,11 @@ def take(arrays: Arrays, rows: NDArray[Any]) -> Arrays:
 
 def shape_of(table: RunTable, arrays: Arrays, row: int) -> tuple[int, ...]:
     return tuple(arrays.shape[row, -table.kinds[arrays.kind[row]].ndim :].tolist())
+
+
+def _repeated(value: int, count: int) -> Integers:
+    """It takes no memory."""
+    return np.ndarray(count, np.int64, np.int64(value).tobytes(), strides=(0,))
 
 
 def _unfold(

@@ -1,13 +1,16 @@
 """What must hold among a table's columns, so that readers can use one to index another."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenstream import kernels
 from tokenstream.formats import limits
-from tokenstream.formats.index.consistency import DTYPE, need
+from tokenstream.formats.index.consistency import DTYPE, Inconsistent, need
 from tokenstream.formats.samples.describe import ArrayKind
 
 Columns = Mapping[str, NDArray[Any]]
@@ -19,49 +22,90 @@ _SLICES = ("block_slices", "slice_size", "slice_checksum")
 _ALL = ("header", "keys", "meta", *_BLOCKS, "sample_members", *_MEMBERS, *_ARRAYS, "array_shape")
 _LARGEST = 1 << 48  # Nothing real comes near it, and int64 holds sums of such numbers.
 _MOST_AXES = 64  # NumPy's own limit
+_USUAL_HEADER_SIZE = 4096
 
 
-def read_header(header: Any) -> tuple[list[str], list[ArrayKind]]:
-    """The extensions and the kinds of array that the columns refer to by number."""
-    extensions, kinds = header.get("extensions"), header.get("kinds")
-    need(type(extensions) is list and type(kinds) is list, "its header is malformed")
-    need(set(map(type, extensions)) <= {str}, "an extension is not text")
+class Header(NamedTuple):
+    """What the columns refer to by number. Tables with the same header share one."""
+
+    extensions: tuple[str, ...]
+    kinds: tuple[ArrayKind, ...]
+    kind_numbers: NDArray[np.int64]  # the kinds, as the kernels take them
+    fields: dict[str, tuple[int, int]]  # each one's number, and its most axes
+
+
+def parse_json(text: bytes, name: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise Inconsistent(f"{name!r} is not JSON") from None
+
+
+def read_header(text: bytes) -> tuple[object, Header | None]:
+    """The table's version, and its header unless that is malformed."""
+    return (_read_usual_header if len(text) <= _USUAL_HEADER_SIZE else _read_header)(text)
+
+
+def _read_header(text: bytes) -> tuple[object, Header | None]:
+    if type(header := parse_json(text, "header")) is not dict:
+        return None, None
+    version, extensions, listed = map(header.get, ("version", "extensions", "kinds"))
+    if type(extensions) is not list or type(listed) is not list:
+        return version, None
+    if not set(map(type, extensions)) <= {str} or not all(map(_is_kind, listed)):
+        return version, None
+    kinds, rows = tuple(ArrayKind(*kind) for kind in listed), []
+    fields: dict[str, tuple[int, int]] = {}
     for kind in kinds:
-        need(
-            type(kind) is list
-            and list(map(type, kind)) == [str, str, int, str]
-            and DTYPE.fullmatch(kind[1])
-            and 1 <= kind[2] <= _MOST_AXES
-            and kind[3] in ("raw", "binary", "json"),
-            "a kind of array is malformed",
-        )
-    return extensions, [ArrayKind(*kind) for kind in kinds]
+        number, axes = fields.get(kind.field, (len(fields), 1))
+        fields[kind.field] = number, max(axes, kind.ndim)
+        rows.append((number, kind.ndim, kind.numpy_dtype.itemsize if kind.storage == "raw" else 0))
+    return version, Header(
+        tuple(extensions), kinds, np.array(rows, np.int64).reshape(-1, 3), fields
+    )
 
 
-def check_members(columns: Columns, extensions: int) -> None:
+_read_usual_header = lru_cache(256)(_read_header)
+
+
+def _is_kind(kind: Any) -> bool:
+    return bool(
+        type(kind) is list
+        and list(map(type, kind)) == [str, str, int, str]
+        and DTYPE.fullmatch(kind[1])
+        and 1 <= kind[2] <= _MOST_AXES
+        and kind[3] in ("raw", "binary", "json")
+    )
+
+
+def checked_totals(columns: Columns, header: Header, what: str) -> dict[str, tuple[int, int]]:
+    """Each field's samples and values, once the columns are known to fit each other."""
     for name in _ALL:
-        column = columns.get(name)
-        if column is None or column.ndim != 1 or column.dtype.kind != "u":
-            need(False, f"the column {name!r} is missing or malformed")
-        elif column.itemsize == 8 and not name.endswith("checksum"):
+        if (column := columns.get(name)) is None:
+            raise Inconsistent(f"the column {name!r} is missing or malformed")
+        if column.itemsize == 8 and not name.endswith("checksum"):
             need(column.max(initial=0) < _LARGEST, f"the column {name!r} has an impossible number")
-    blocks = len(columns["block_samples"])
-    need(all(len(columns[name]) == blocks for name in _BLOCKS), "its blocks' columns differ")
-    first_samples = _first_parts(columns, "block_samples", ("sample_members",))
-    first_members = _first_parts(columns, "sample_members", _MEMBERS)
-    need(columns["member_extension"].max() < extensions, "a member has an unknown extension")
-    ends = np.add(columns["member_offset"], columns["member_size"], dtype=np.uint64)
-    last_ends = np.maximum.reduceat(ends, first_members[first_samples])
-    need((last_ends <= columns["block_plain_size"]).all(), "a member lies outside its block")
+    for names in (_BLOCKS, _MEMBERS):
+        need(len({len(columns[name]) for name in names}) == 1, "its columns' lengths differ")
+    need(len(columns["array_kind"]) or not header.kinds, "a kind of array is not used")
+    try:
+        totals, empty_rows = kernels.table.check_columns(
+            columns, len(header.extensions), header.kind_numbers
+        )
+    except ValueError as fault:
+        raise Inconsistent(fault) from None
+    if empty_rows:
+        limits.EMPTY_ROWS.check(int(empty_rows), f"{what}: a run's list of arrays with no values")
+    return {
+        name: (held, values) for name, (held, values) in zip(header.fields, totals, strict=False)
+    }
 
 
 def check_slices(columns: Columns, slice_size: int) -> None:
     if "block_slices" not in columns:
         return
     for name in _SLICES:
-        column = columns.get(name)
-        is_sound = column is not None and column.ndim == 1 and column.dtype.kind == "u"
-        need(is_sound, f"the column {name!r} is missing or malformed")
+        need(name in columns, f"the column {name!r} is missing or malformed")
     counts, sizes = columns["block_slices"].tolist(), columns["slice_size"].tolist()
     need(
         len(counts) == len(columns["block_size"])
@@ -74,55 +118,3 @@ def check_slices(columns: Columns, slice_size: int) -> None:
         fits = fits and sum(sizes[first : first + count]) == columns["block_size"][block]
         need(not count or fits, "a block's slices do not add up to it")
         first += count
-
-
-def checked_array_sizes(columns: Columns, kinds: Sequence[ArrayKind], what: str) -> NDArray[Any]:
-    """The number of values in each array, once each is known to fit its member."""
-    kind, axes, counts = columns["array_kind"], columns["array_shape"], columns["member_arrays"]
-    need(
-        counts.sum(dtype=float) == len(kind) == len(columns["array_offset"]),
-        "'member_arrays' does not add up",
-    )
-    if not len(kind):
-        need(not kinds, "a kind of array is not used")
-        return np.zeros(0)
-    need(kind.max() < len(kinds), "an array is of an unknown kind")
-    if all(each.ndim == 1 for each in kinds):
-        need(len(axes) == len(kind), "the arrays' shapes do not add up")
-        sizes = axes.astype(float)
-    else:
-        sizes = _products(axes, np.array([each.ndim for each in kinds]).take(kind), what)
-    widths = [each.numpy_dtype.itemsize if each.storage == "raw" else 0 for each in kinds]
-    ends = sizes * np.array(widths, float).take(kind) + columns["array_offset"]
-    room = columns["member_size"].repeat(counts.astype(np.intp))
-    need((ends <= room).all(), "an array lies outside its member")
-    return sizes
-
-
-def _first_parts(columns: Columns, name: str, parts: Sequence[str]) -> NDArray[np.int64]:
-    """Where each owner's parts begin. The column `name` counts them, and none is without."""
-    counts, length = columns[name].astype(np.int64), len(columns[parts[0]])
-    ends = counts.cumsum()
-    need(
-        len(counts)
-        and counts.all()
-        and ends[-1] == length >= counts.max()
-        and all(len(columns[part]) == length for part in parts),
-        f"{name!r} does not add up",
-    )
-    starts: NDArray[np.int64] = ends - counts
-    return starts
-
-
-def _products(axes: NDArray[Any], ndim: NDArray[Any], what: str) -> NDArray[Any]:
-    ends = ndim.cumsum()
-    need(ends[-1] == len(axes), "the arrays' shapes do not add up")
-    starts = ends - ndim
-    with np.errstate(over="ignore"):
-        extents = np.multiply.reduceat(np.maximum(axes, 1), starts, dtype=float)
-    need(extents.max() < _LARGEST, "an array has an impossible shape")
-    sizes: NDArray[Any] = np.multiply.reduceat(axes, starts, dtype=float)
-    if not sizes.all():
-        rows = axes[starts[sizes == 0]].sum(dtype=float)
-        limits.EMPTY_ROWS.check(int(rows), f"{what}: a run's list of arrays with no values")
-    return sizes

@@ -1,8 +1,7 @@
 """A run's table: where its blocks, members and arrays lie. It is an npz in a zstd frame."""
 
-import json
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate, islice
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -10,14 +9,10 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
+from tokenstream import kernels
 from tokenstream.errors import DamagedError, check_version, damaged
-from tokenstream.formats import compression, limits, npy
-from tokenstream.formats.index.columns import (
-    check_members,
-    check_slices,
-    checked_array_sizes,
-    read_header,
-)
+from tokenstream.formats import compression, limits
+from tokenstream.formats.index.columns import check_slices, checked_totals, parse_json, read_header
 from tokenstream.formats.index.consistency import Inconsistent, need
 from tokenstream.formats.index.manifest import MANIFEST_NAME, FieldSummary, ShardEntry, checksum
 from tokenstream.formats.samples.describe import ArrayKind
@@ -26,6 +21,8 @@ VERSION = 2
 PLAIN_VERSION = 1  # of a table without slices, which release 0.1 reads too
 HUGE_BLOCK = 16 << 20  # A larger one is stored in slices, so that it can be read in pieces.
 SLICE_SIZE = 512 << 10
+
+_OBJECTS_SIZE = 3500  # the bytes of a table's Python objects, beside its values
 
 Integers = NDArray[np.int64]
 
@@ -50,7 +47,10 @@ class Arrays(NamedTuple):
 
 
 class RunTable:
-    """A decoded table. Samples and members are numbered from the start of the run."""
+    """A decoded table. Samples and members are numbered from the start of the run.
+
+    It holds only its columns, as narrow as they were stored, until something is looked up.
+    """
 
     def __init__(self, frame: bytes | memoryview, what: str) -> None:
         try:
@@ -60,23 +60,25 @@ class RunTable:
         if size < 0:
             raise DamagedError(f"{what} is damaged. Restore it from a copy.")
         limits.INDEX.check(size, what)
-        stored = npy.read_npz(compression.decompress_frame(frame, size, what), what)
-        self._columns = {name: array.load(what) for name, array in stored.items()}
+        try:
+            self._columns = kernels.table.read_columns(
+                compression.decompress_frame(frame, size, what)
+            )
+        except ValueError as fault:
+            raise damaged(f"{what} is damaged: {fault}", "Restore it from a copy.") from None
         self._what = what
         self.checksum = checksum(frame)
-        header = self._json("header") if "header" in stored else None
-        check_version(what, header.get("version") if type(header) is dict else None, VERSION)
         try:
-            self.extensions, self.kinds = read_header(header)
-            check_members(self._columns, len(self.extensions))
+            text = self._columns["header"].tobytes() if "header" in self._columns else b"null"
+            version, header = read_header(text)
+            check_version(what, version, VERSION)
+            if header is None:
+                raise Inconsistent("its header is malformed")
+            self._totals = checked_totals(self._columns, header, what)
             check_slices(self._columns, SLICE_SIZE)
-            self._array_sizes = checked_array_sizes(self._columns, self.kinds, what)
         except Inconsistent as fault:
             raise _inconsistent(what, fault) from None
-        self.block_offset: list[int] = self._columns["block_offset"].tolist()
-        self.block_size: list[int] = self._columns["block_size"].tolist()
-        self.block_plain_size: list[int] = self._columns["block_plain_size"].tolist()
-        self.block_checksum: list[int] = self._columns["block_checksum"].tolist()
+        self._header, self.extensions, self.kinds = header, header.extensions, header.kinds
         self.member_extension = self._columns["member_extension"]
         self.member_offset = self._columns["member_offset"]  # in the sample's block
         self.member_size = self._columns["member_size"]
@@ -86,6 +88,11 @@ class RunTable:
     @cached_property
     def keys(self) -> list[str]:
         return self._for_each_sample(self._json("keys"), {str}, "keys")
+
+    @property
+    def keys_json(self) -> NDArray[np.uint8]:
+        """The text that `keys` parses. It is not checked until then."""
+        return self._columns["keys"].view(np.uint8)
 
     def keys_between(self, start: int, stop: int) -> list[str]:
         """`keys[start:stop]`, in a fraction of the time where no key has an escape."""
@@ -99,7 +106,7 @@ class RunTable:
     @property
     def size(self) -> int:
         """About its bytes in memory, before anything has been looked up in it."""
-        return sum(column.nbytes for column in self._columns.values()) + self._array_sizes.nbytes
+        return sum([column.nbytes for column in self._columns.values()]) + _OBJECTS_SIZE
 
     @cached_property
     def meta(self) -> list[dict[str, Any]]:
@@ -108,6 +115,27 @@ class RunTable:
         if stored is None:
             return [{} for _ in range(self.sample_count)]
         return [row or {} for row in self._for_each_sample(stored, {dict, NoneType}, "metadata")]
+
+    @cached_property
+    def block_offset(self) -> list[int]:
+        return self._list("block_offset")
+
+    @cached_property
+    def block_size(self) -> list[int]:
+        return self._list("block_size")
+
+    @cached_property
+    def block_plain_size(self) -> list[int]:
+        return self._list("block_plain_size")
+
+    @cached_property
+    def block_checksum(self) -> list[int]:
+        return self._list("block_checksum")
+
+    @cached_property
+    def block_first_sample(self) -> list[int]:
+        """That of each block, and then the number of samples."""
+        return [0, *accumulate(self._list("block_samples"))]
 
     @cached_property
     def sample_block(self) -> Integers:
@@ -139,7 +167,7 @@ class RunTable:
 
     def block_range(self, block: int) -> range:
         """The samples of a block."""
-        return range(*np.searchsorted(self.sample_block, [block, block + 1]).tolist())
+        return range(*self.block_first_sample[block : block + 2])
 
     def sample_members(self, sample: int) -> list[tuple[str, int, int]]:
         """Each member's extension, offset in the block and size."""
@@ -156,52 +184,25 @@ class RunTable:
         return f"{self.keys[self.member_sample[member]]}.{extension}"
 
     def arrays(self, field: str) -> Arrays:
-        kind = self._columns["array_kind"].astype(np.int64)
-        rows = np.array([k.field == field for k in self.kinds], bool)[kind].nonzero()[0]
-        member = rows.copy() if self._has_one_array_each else self._owners("member_arrays")[rows]
-        sample = rows if self._has_one_array_each else self.member_sample[member]
-        if (sample[1:] == sample[:-1]).any():  # Two members share a field name.
-            first = np.flatnonzero(np.diff(sample, prepend=-1))
-            rows, member, sample = rows[first], member[first], sample[first]
-        offset = self.member_offset[member].astype(np.int64)
-        offset += self._columns["array_offset"][rows].astype(np.int64)
-        return Arrays(sample, member, kind[rows], offset, self._shapes(kind, rows))
+        """Where two members of a sample share a field's name, only the first counts."""
+        header, count = self._header, self._totals.get(field, (0, 0))[0]
+        described = self._columns, len(header.extensions), header.kind_numbers
+        number, axes = header.fields.get(field, (-1, 1))
+        return Arrays(*kernels.table.find_arrays(*described, number, count, axes))
 
     def field_totals(self) -> dict[str, tuple[int, int]]:
         """For each field, how many samples have it, and how many values they hold."""
-        fields = list(dict.fromkeys(kind.field for kind in self.kinds))
-        sizes = self._array_sizes
-        if len(fields) == 1 and self._has_one_array_each:
-            return {fields[0]: (len(sizes), int(sizes.sum()))}
-        numbers = {field: number for number, field in enumerate(fields)}
-        field = np.array([numbers[kind.field] for kind in self.kinds], np.int64)
-        field = field.take(self._columns["array_kind"].astype(np.int64))
-        sample = self.member_sample.repeat(self._columns["member_arrays"].astype(np.int64))
-        pairs = sample * len(fields) + field
-        if not (pairs[1:] > pairs[:-1]).all():  # Only the first array of a name counts.
-            first = np.unique(pairs, return_index=True)[1]
-            field, sizes = field[first], sizes[first]
-        samples = np.bincount(field, minlength=len(fields)).tolist()
-        values = np.bincount(field, sizes, len(fields)).tolist()
-        return {name: (samples[n], int(values[n])) for name, n in numbers.items()}
+        return self._totals
 
-    @cached_property
-    def _has_one_array_each(self) -> bool:
-        """Whether each sample is one member with one array, as most tokenized text is."""
-        counts = self._columns["member_arrays"]
-        return self.sample_count == len(counts) == len(self._array_sizes) and bool(counts.all())
-
-    def _shapes(self, kind: Integers, rows: Integers) -> Integers:
-        axes = self._columns["array_shape"]
-        if len(axes) == len(kind):  # Every array has one axis.
-            return axes[rows, None].astype(np.int64)
-        ndim = np.array([k.ndim for k in self.kinds], np.int64)[kind]
-        ends, ndim = np.cumsum(ndim)[rows], ndim[rows]
-        shapes = np.ones((len(rows), int(ndim.max(initial=1))), np.int64)
-        for back in range(1, shapes.shape[1] + 1):
-            has_axis = ndim >= back
-            shapes[has_axis, -back] = axes[ends[has_axis] - back]
-        return shapes
+    def check_blocks(self, run_size: int, *, are_plain: bool) -> None:
+        end, sizes = 0, self._list("block_size")
+        for offset, size in zip(self._list("block_offset"), sizes, strict=True):
+            if offset < end:
+                raise Inconsistent("its blocks overlap")
+            end = offset + size
+        need(end <= run_size, "a block lies outside the run")
+        if are_plain:
+            need(sizes == self._list("block_plain_size"), "a plain block has two sizes")
 
     def _for_each_sample(self, values: Any, types: set[type], name: str) -> list[Any]:
         is_list = type(values) is list and len(values) == self.sample_count
@@ -215,9 +216,13 @@ class RunTable:
 
     def _json(self, name: str) -> Any:
         try:
-            return json.loads(self._columns[name].tobytes())
-        except (ValueError, RecursionError):
-            raise _inconsistent(self._what, f"{name!r} is not JSON") from None
+            return parse_json(self._columns[name].tobytes(), name)
+        except Inconsistent as fault:
+            raise _inconsistent(self._what, fault) from None
+
+    def _list(self, name: str) -> list[int]:
+        values: list[int] = self._columns[name].tolist()
+        return values
 
 
 def check_table(table: RunTable, entry: ShardEntry, run_number: int, label: str) -> None:
@@ -226,13 +231,7 @@ def check_table(table: RunTable, entry: ShardEntry, run_number: int, label: str)
     samples = runs["samples"][run_number]
     try:
         need(table.sample_count == samples, f"it has {table.sample_count} samples, not {samples}")
-        end = 0
-        for offset, size in zip(table.block_offset, table.block_size, strict=True):
-            need(offset >= end, "its blocks overlap")
-            end = offset + size
-        need(end <= runs["size"][run_number], "a block lies outside the run")
-        if entry["container"] != "zstd":
-            need(table.block_size == table.block_plain_size, "a plain block has two sizes")
+        table.check_blocks(runs["size"][run_number], are_plain=entry["container"] != "zstd")
         need(totals.keys() <= fields.keys(), "it has a field that is not listed")
         for field, summary in fields.items():
             (holders, values), stated = totals.get(field, (0, 0)), summary["values"][run_number]
