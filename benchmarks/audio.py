@@ -12,6 +12,8 @@ import subprocess
 import sys
 import tarfile
 import time
+from argparse import Namespace
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +25,7 @@ import tokenstream.readers.loader
 from benchmarks import environment
 from benchmarks.audio_peers import BATCH_SECONDS, RATE, time_epoch
 from benchmarks.isolation import ROOT, Runner, cpu_seconds
-from benchmarks.report import Target, figure, hardware, print_table, print_targets, spread
+from benchmarks.report import Target, figure, hardware, print_table, print_targets, ratios, spread
 from tokenstream.audio.decode import decode
 from tokenstream.plan.buckets import BucketPlan
 from tokenstream.runtime.threads import usable_cores
@@ -154,24 +156,27 @@ def lhotse_python() -> Path:
     return python
 
 
-def measure_speed(scratch: Path, variables: dict, samples: int, repeats: int) -> list[Target]:
+def measure_speed(scratch: Path, variables: dict, samples: int, options: Namespace) -> list[Target]:
     cores, folder = usable_cores(), scratch / "shar"
-    with (
-        Runner("benchmarks.audio", scratch, environment=variables) as own,
-        Runner("benchmarks.audio_peers", scratch, lhotse_python(), variables) as peers,
-    ):
+    with ExitStack() as stack:
+        own = stack.enter_context(Runner("benchmarks.audio", scratch, environment=variables))
         cases = [
-            ("tokenstream", own, "read_tokenstream", 0),
-            ("tokenstream", own, "read_tokenstream", cores),
-            ("webdataset with soundfile", peers, "read_webdataset", 0),
-            ("webdataset with soundfile", peers, "read_webdataset", cores),
-            ("Lhotse", peers, "read_lhotse", 0),
-            ("Lhotse", peers, "read_lhotse", cores),
             ("decoding alone", own, "decode_alone", cores),
+            ("tokenstream", own, "read_tokenstream", 0),
         ]
+        if "peers" in options.only:
+            runner = Runner("benchmarks.audio_peers", scratch, lhotse_python(), variables)
+            peers = stack.enter_context(runner)
+            cases += [
+                ("tokenstream", own, "read_tokenstream", cores),
+                ("webdataset with soundfile", peers, "read_webdataset", 0),
+                ("webdataset with soundfile", peers, "read_webdataset", cores),
+                ("Lhotse", peers, "read_lhotse", 0),
+                ("Lhotse", peers, "read_lhotse", cores),
+            ]
         cold = own.call("read_tokenstream", folder=folder, workers=0)
         runs = [[] for _ in cases]
-        for _ in range(repeats):  # In turns, so that a slow spell hits them all.
+        for _ in range(options.repeats):  # In turns, so that a slow spell hits them all.
             for (name, runner, function, workers), results in zip(cases, runs, strict=True):
                 results.append(runner.call(function, folder=folder, workers=workers))
                 if results[-1]["samples"] != samples:
@@ -193,12 +198,17 @@ def measure_speed(scratch: Path, variables: dict, samples: int, repeats: int) ->
         rows,
     )
     print(f"\nWith an empty cache, the first batch took {cold['first_seconds']:.1f} s.")
-    ours, peer = best["tokenstream"], max(best["Lhotse"], best["webdataset with soundfile"])
-    times, share = ours / peer, ours / best["decoding alone"]
-    print(f"tokenstream is {times:.2f} times the faster peer, and {share:.0%} of decoding alone.")
-    if times >= 1.5:  # Where the peers are near the limit too, no loader can be.
-        return [Target("Times the faster peer", times, at_least=1.5)]
-    return [Target("Share of decoding alone, as under 1.5 times the peers", share, at_least=0.9)]
+    if "peers" in options.only:
+        peer = max(best["Lhotse"], best["webdataset with soundfile"])
+        print(f"tokenstream is {best['tokenstream'] / peer:.2f} times the faster peer.")
+    alone, ours = runs[:2]
+    return [
+        Target(name, ratios([r[clock] for r in alone], [r[clock] for r in ours]), at_least=0.9)
+        for name, clock in (
+            ("Share of decoding alone", "seconds"),
+            ("Share of decoding alone, for each CPU second", "cpu_seconds"),
+        )
+    ]
 
 
 def measure_padding() -> list[Target]:
@@ -234,6 +244,10 @@ def main() -> None:
     parser = environment.parser(__doc__.partition("\n")[0])
     parser.add_argument("--clips", type=environment.count, default=2000)
     parser.add_argument("--repeats", type=int, default=3)
+    parts = ["speed", "peers", "padding", "memory"]
+    parser.add_argument(
+        "--only", nargs="+", choices=parts, default=parts, help="a subset; only peers needs Lhotse"
+    )
     options = parser.parse_args()
     print(hardware())
     with environment.scratch_folder(options.folder) as scratch:
@@ -241,8 +255,14 @@ def main() -> None:
         variables["TOKENSTREAM_CACHE"] = str(scratch / "cache")
         lines = write_set(scratch / "shar", options.clips)
         samples = sum(round(line["duration"] * RATE) for line in lines)
-        targets = measure_speed(scratch, variables, samples, options.repeats)
-        print_targets([*targets, *measure_padding(), *measure_memory(scratch, variables, lines)])
+        targets = []
+        if {"speed", "peers"} & set(options.only):
+            targets += measure_speed(scratch, variables, samples, options)
+        if "padding" in options.only:
+            targets += measure_padding()
+        if "memory" in options.only:
+            targets += measure_memory(scratch, variables, lines)
+        print_targets(targets)
 
 
 if __name__ == "__main__":

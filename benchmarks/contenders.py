@@ -39,7 +39,7 @@ class Holds:
 class Contender:
     title: str
     formats: dict[str, str]  # The loader of each. The fastest setup is reported.
-    holds: Holds = Holds()  # noqa: RUF009
+    holds: Holds = Holds()
     workers: tuple[int, ...] = (0, 2)
     may_drop: float = 0.0  # The share of the check's tokens that it is known to leave out.
     storage: tuple[str, ...] = ("disk", "minio")

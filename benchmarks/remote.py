@@ -86,7 +86,7 @@ def link_to(server: S3Server, delay: float) -> Iterator[Link]:
 def write_source(url: str, options: dict, tokens: int) -> list[FileInfo]:
     """The corpus over and over. Keys differ, so the cache finds no two runs alike."""
     with ts.ShardWriter(url, storage_options=options) as writer:
-        for document in itertools.cycle(make_corpus().documents()):
+        for document in itertools.cycle(make_corpus(60_000_000).documents()):
             writer.write_tokens(document)
             if (tokens := tokens - len(document)) <= 0:
                 break
