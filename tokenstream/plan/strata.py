@@ -11,8 +11,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from tokenstream import kernels
 from tokenstream.plan.lanes import lane_rows
-from tokenstream.plan.shuffle import random_keys, shuffle_between, spread
+from tokenstream.plan.shuffle import random_keys, seed_number, shuffle_between, spread
 from tokenstream.plan.windows import Integers, Part, Pieces, Runs, Window, padded, slices_of
 
 WINDOW_SIZE = 512 << 10
@@ -79,15 +80,10 @@ class StratifiedPass:
                 at = end
 
     def arrange(self, window: Window, lengths: Sequence[Integers]) -> Pieces:
-        (part,), ends = window.parts, np.cumsum(lengths[0])
-        first, last = np.searchsorted(ends, [part.start + 1, part.stop]).tolist()
-        document = first + np.flatnonzero(lengths[0][first : last + 1])
-        starts = ends[document] - lengths[0][document]
-        low, high = np.maximum(starts, part.start), np.minimum(ends[document], part.stop)
-        first_is_cut, last_is_cut = bool(low[0] > starts[0]), bool(high[-1] < ends[last])
-        order = shuffle_between(len(document), first_is_cut, last_is_cut, *self._seed, window.start)
-        pieces = Pieces(document[order], (low - starts)[order], (high - low)[order])
-        return padded(pieces, window.stop - window.start)
+        (part,), seed = window.parts, seed_number(*self._seed, window.start)
+        pieces = Pieces(*kernels.shuffle.shuffle_stretch(lengths[0], part.start, part.stop, seed))
+        size = window.stop - window.start
+        return pieces if size == part.stop - part.start else padded(pieces, size)
 
     def _parts(self, lane: int, size: int) -> Integers:
         """The lane's stratum in stored order, as rows of (run, start, stop)."""

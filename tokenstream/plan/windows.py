@@ -66,11 +66,11 @@ class Pass(Arranger, Protocol):
         """The windows that hold the pass from `start` to `stop`, which lie in one lane."""
 
 
-def padded(pieces: Pieces, size: int) -> Pieces:
+def padded(pieces: Pieces, size: int, code: int = PADDING) -> Pieces:
     """`pieces`, with padding after them if they hold fewer than `size` tokens."""
     if (missing := size - int(pieces.length.sum())) <= 0:
         return pieces
-    return Pieces(*map(np.append, pieces, (PADDING, 0, missing)))
+    return Pieces(*map(np.append, pieces, (code, 0, missing)))
 
 
 def window_numbers(memory: Integers, window_size: int, head_start: int = 0) -> Integers:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import TypeVar
 
 from tokenstream.errors import DamagedError, NotFoundError, StorageError
-from tokenstream.runtime import memory
+from tokenstream.runtime.memory import Pool
 from tokenstream.storage.backend import FileInfo, is_partial
 
 Data = TypeVar("Data", bytes, memoryview)
@@ -52,9 +52,9 @@ def take_bytes(descriptor: int, start: int, size: int) -> bytes:
     return data
 
 
-def take_view(descriptor: int, start: int, size: int) -> memoryview:
-    """Outside the heap, which spares a read of several MB most of its page faults."""
-    view, filled = memory.zeros((size,), "u1").data, 0
+def take_view(pool: Pool, descriptor: int, start: int, size: int) -> memoryview:
+    """In memory that is used again, which spares a read of several MB its page faults."""
+    view, filled = pool.empty((size,), "u1").data, 0
     while filled < size and (count := os.preadv(descriptor, [view[filled:]], start + filled)):
         filled += count
     return view[:filled]

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, TypeVar, overload
 
 from tokenstream.errors import DamagedError, NotFoundError
 from tokenstream.runtime.counters import Counters
+from tokenstream.runtime.memory import Pool
 from tokenstream.storage import local, pending, urls
 from tokenstream.storage.backend import FileInfo, PendingFile
 from tokenstream.storage.cache.ranges import Cache
@@ -123,14 +124,15 @@ class Storage:
         check: Callable[[bytes | memoryview], object],
         cache_key: str,
         object_size: int,
+        pool: Pool,
     ) -> memoryview:
-        """`read_range` for the hot path, where a local read spares the heap its page faults."""
+        """`read_range` for the hot path, where a local read goes into memory from `pool`."""
         if not urls.is_local(url):
             data = self.read_range(
                 url, start, end, check=check, cache_key=cache_key, object_size=object_size
             )
             return memoryview(data)
-        view = self._read_local(url, start, end, object_size, local.take_view)
+        view = self._read_local(url, start, end, object_size, partial(local.take_view, pool))
         check(view)
         return view
 

@@ -1,64 +1,64 @@
 """Buffers: a window's tokens in row order, with the boundaries of their documents."""
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenstream.formats.index.keys import Keys
 from tokenstream.formats.index.table import Integers
 from tokenstream.plan.windows import PADDING
 from tokenstream.runtime import memory
 from tokenstream.tokens.source import TokenSource
 
-# A segment's code is (part << 32 | sample) for a document; else PADDING or one of these.
-STORED_PADDING = -2  # inside a prepacked row, whose ids stay as they are
+# A segment's code is its document's number among those of the window's runs. Or else it is
+# PADDING, the kernels' STORED_PADDING (inside a prepacked row), or one of these.
 DAMAGED = -3
 EXCLUDED = -4
 
-KeyOf = Callable[[int], str]  # from a sample's number in its run
+
+class DocumentKeys(NamedTuple):
+    """Of the documents that a window has from one run."""
+
+    first_code: int
+    samples: NDArray[Any]
+    keys: Keys
 
 
-class Provenance:
+class Provenance(NamedTuple):
     """Where a buffer's segments came from. Batches keep it, so it holds no tokens."""
 
-    def __init__(self, name: str | None, keys: Sequence[KeyOf], codes: Integers) -> None:
-        self.name = name
-        self.codes = codes.data
-        self._keys = keys
-
-    def keys(self, first: int, last: int) -> list[str]:
-        codes = self.codes[first:last].tolist()
-        return [self._keys[code >> 32](code & 0xFFFFFFFF) for code in codes if code >= 0]
-
-
-@dataclass(kw_only=True, eq=False)
-class Contents:
-    """A window's values, and its pieces of documents and of padding."""
-
-    tokens: NDArray[Any]
-    mask: NDArray[np.uint8] | None
-    extras: dict[str, NDArray[Any]]
-    starts: Integers
+    name: str | None
+    edges: Integers
     codes: Integers
-    keys: Sequence[KeyOf] = ()
-    # By the name of a counter, the sorted places at which it rises once they are delivered.
-    marks: dict[str, Integers] = field(default_factory=dict)
+    runs: Sequence[DocumentKeys] = ()
+
+    def keys(self, start: int, stop: int) -> list[str]:
+        """Of the documents between two places in the buffer."""
+        first, last = self.edges.searchsorted([start + 1, stop]).tolist()
+        found = []
+        for code in self.codes[first - 1 : last].tolist():
+            if code >= 0:
+                run = self.runs[bisect_right(self.runs, code, key=lambda run: run.first_code) - 1]
+                found.append(run.keys[run.samples.item(code - run.first_code)])
+        return found
 
 
 @dataclass(kw_only=True, eq=False)
 class WindowBuffer:
+    """Its segments are its pieces of documents and of padding. The tokens of padding are void."""
+
     tokens: NDArray[Any]
     mask: NDArray[np.uint8] | None
     extras: dict[str, NDArray[Any]]
-    marks: dict[str, Integers]
-    # Segments: the pieces of documents and of padding, cut wherever a row begins.
-    lengths: memoryview
-    first_segment: memoryview  # of each row or part of one, and then the number of segments
-    lead: int  # tokens from the start of its first row to `tokens[0]`
+    edges: Integers  # where each segment begins, and then the end
+    codes: Integers
     provenance: Provenance
-    has_padding: bool
+    # By the name of a counter, the sorted places at which it rises once they are delivered.
+    marks: dict[str, Integers] = field(default_factory=dict)
     is_whole: bool = True  # False once a part may have been released
 
     @property
@@ -78,37 +78,15 @@ class WindowBuffer:
         return [array for array in arrays if array is not None]
 
 
-def cut_into_rows(contents: Contents, name: str | None, lead: int, seq_len: int) -> WindowBuffer:
-    """`lead` tokens of the first row lie in the buffer before this one."""
-    starts, codes, size = contents.starts, contents.codes, len(contents.tokens)
-    row_starts = np.maximum(0, np.arange(-lead, size, seq_len))
-    cuts = np.union1d(starts, row_starts)
-    codes = codes[np.searchsorted(starts, cuts, "right") - 1]
+def blank_buffer(
+    source: TokenSource, size: int, name: str | None = None, code: int = PADDING
+) -> WindowBuffer:
+    edges, codes = np.array([0, size], np.int64), np.array([code], np.int64)
     return WindowBuffer(
-        tokens=contents.tokens,
-        mask=contents.mask,
-        extras=contents.extras,
-        marks=contents.marks,
-        lengths=np.diff(cuts, append=size).data,
-        first_segment=np.append(np.searchsorted(cuts, row_starts), len(cuts)).data,
-        lead=lead,
-        provenance=Provenance(name, contents.keys, codes),
-        has_padding=bool(codes.min() < 0),
-    )
-
-
-def blank_contents(source: TokenSource, size: int, code: int = PADDING) -> Contents:
-    return Contents(
-        tokens=np.zeros((size, *source.token_shape), np.uint8),
+        tokens=np.empty((size, *source.token_shape), np.uint8),
         mask=None,
-        extras=blank_extras(source, size),
-        starts=np.array([0]),
-        codes=np.array([code]),
+        extras={n: np.zeros((size, *shape), dtype) for n, (dtype, shape) in source.extras.items()},
+        edges=edges,
+        codes=codes,
+        provenance=Provenance(name, edges, codes),
     )
-
-
-def blank_extras(source: TokenSource, size: int) -> dict[str, NDArray[Any]]:
-    return {
-        name: memory.zeros((size, *shape), dtype, releasable=source.is_wide)
-        for name, (dtype, shape) in source.extras.items()
-    }

@@ -1,97 +1,167 @@
-"""From stored ids to a document's own: offsets, BOS and EOS, in a dtype with room for them."""
+"""What becomes of each kind of field in a buffer: ids, with offsets, BOS and EOS; masks; extras."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from abc import abstractmethod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenstream.formats.index.table import Integers, RunTable
-from tokenstream.plan.windows import Pieces
-from tokenstream.tokens.copying import Moves
-from tokenstream.tokens.documents import Documents
+from tokenstream import kernels
+from tokenstream.catalog.runs import FetchedRun
+from tokenstream.errors import DataError
+from tokenstream.formats.index.table import Arrays, Integers, RunTable
+from tokenstream.kernels.twins.gather import NO_ID, SIGNED, Stored
+from tokenstream.tokens.copying import Copier, constant
+from tokenstream.tokens.documents import Documents, shape_of, take
 from tokenstream.tokens.spec import TokenSpec
 
-
-def stored_moves(
-    document: Integers, pieces: Pieces, starts: Integers, found: Documents, spec: TokenSpec
-) -> Moves:
-    """Each piece's stored values, which lie between any BOS and EOS."""
-    start, stored = pieces.start - (spec.bos_id is not None), found.stored[document]
-    low, high = np.clip(start, 0, stored), np.clip(start + pieces.length, 0, stored)
-    return Moves(document, low, high, starts + low - start)
+_TOO_LARGE = 1 << 63  # An id with this offset is refused, whatever it is.
 
 
-def stored_dtype(spec: TokenSpec, runs: Sequence[tuple[RunTable, Documents]]) -> np.dtype[Any]:
-    dtypes = {
-        table.kinds[kind].numpy_dtype
-        for table, found in runs
-        for kind in np.flatnonzero(np.bincount(found.arrays.kind)).tolist()
-    }
-    dtype = _common_dtype(np.dtype(np.uint8) if not dtypes else dtypes.pop(), *dtypes)
-    offsets = spec.codebook_offsets
-    most = max(int(found.codebooks.max(initial=1)) for _, found in runs)
-    return _with_room(dtype, offsets * most if isinstance(offsets, int) else max(offsets))
+class IdCopier(Copier[tuple[int, int, int, int]]):
+    """`width` is the bytes that hold any of the run's ids with its offset, and the BOS and EOS."""
+
+    def __init__(self, spec: TokenSpec, table: RunTable, documents: Documents) -> None:
+        super().__init__(spec.field, spec, table, documents, documents.arrays)
+        own = spec.codebook_offsets
+        count = int(documents.codebooks.max(initial=1)) if spec.codebooks else 1
+        each = [own * number for number in range(count)] if isinstance(own, int) else own
+        offsets = [min(offset + spec.token_offset, _TOO_LARGE) for offset in each]
+        self._offsets = np.array(offsets, np.uint64).view(np.int64)
+        self._special_ids = [NO_ID if i is None else i for i in (spec.bos_id, spec.eos_id)]
+        dtypes = [kind.numpy_dtype for kind in table.kinds if kind.field == spec.field]
+        highest = max((np.iinfo(dtype).max for dtype in dtypes if dtype.kind in "iu"), default=0)
+        highest = max(highest + max(offsets), *self._special_ids)
+        self.width: int = np.min_scalar_type(min(highest, _TOO_LARGE)).itemsize
+
+    def _kernel(
+        self, out: NDArray[Any], data: memoryview, moves: Integers, first: int, stored: Stored
+    ) -> tuple[int, int, int, int]:
+        bos_id, eos_id = self._special_ids
+        bad, whole, with_bos, with_eos = kernels.gather.copy_ids(
+            out, data, moves, first, stored, self._offsets, bos_id, eos_id
+        )
+        return (bad if bad < 0 else first + bad), whole, with_bos, with_eos
+
+    def _type_of(self, dtype: np.dtype[Any]) -> int:
+        if dtype.kind not in "iu" or not dtype.isnative:
+            return 0
+        return dtype.itemsize + SIGNED * (dtype.kind == "i")
+
+    def _convert(self, lines: NDArray[Any]) -> NDArray[Any]:
+        return lines if self._type_of(lines.dtype) else lines.astype(np.int64)
 
 
-def _common_dtype(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
-    dtype: np.dtype[Any] = np.result_type(*dtypes).newbyteorder("=")
-    return dtype if dtype.kind in "iu" and dtype.itemsize < 8 else np.dtype(np.int64)
+class _BesideIds(Copier[None]):
+    """A field with an entry for each token. A sample that misfits raises once it is read."""
+
+    _is_needed: bool  # in each sample
+
+    def __init__(self, field: str, spec: TokenSpec, table: RunTable, documents: Documents) -> None:
+        tokens, own = documents.arrays, table.arrays(field)
+        if not len(own.sample):
+            own, present = tokens, np.zeros(len(tokens.sample), bool)
+        elif np.array_equal(own.sample, tokens.sample):
+            present = np.ones(len(tokens.sample), bool)
+        else:
+            own = take(own, own.sample[:-1].searchsorted(tokens.sample))
+            present = own.sample == tokens.sample
+        fits = self._fits(table, documents, own)
+        faulty = np.where(present, ~fits, self._is_needed & (documents.stored > 0))
+        self._faults = (faulty, present, tokens, own) if faulty.any() else None
+        super().__init__(field, spec, table, documents, own, present & fits)
+
+    def copy(
+        self, out: NDArray[Any], run: FetchedRun, block: memoryview, moves: Integers, first: int
+    ) -> list[None]:
+        if self._faults is not None:
+            faulty, present, tokens, own = self._faults
+            for row in [row for row in (moves[:, 1] - first).tolist() if faulty[row]][:1]:
+                shapes = shape_of(run.table, own, row), shape_of(run.table, tokens, row)
+                cause = "has the shape {}, and the tokens {}".format(*shapes)
+                raise DataError(
+                    f"{run.label}: {self.field!r} of the sample "
+                    f"{run.table.keys[tokens.sample[row]]!r} "
+                    f"{cause if present[row] else 'is missing'}. "
+                    "It needs one entry for each token, of one shape in every sample."
+                )
+        return super().copy(out, run, block, moves, first)
+
+    @abstractmethod
+    def _fits(self, table: RunTable, documents: Documents, own: Arrays) -> NDArray[np.bool_]: ...
 
 
-def _with_room(dtype: np.dtype[Any], offset: int) -> np.dtype[Any]:
-    """A dtype in which adding `offset` to any value of `dtype` cannot wrap."""
-    highest = min(int(np.iinfo(dtype).max) + offset, np.iinfo(np.int64).max)
-    return _common_dtype(dtype, np.min_scalar_type(highest)) if offset else dtype
+class MaskCopier(_BesideIds):
+    _is_needed = False
+
+    def _fits(self, table: RunTable, documents: Documents, own: Arrays) -> NDArray[np.bool_]:
+        shape = documents.arrays.shape
+        fits: NDArray[np.bool_] = own.shape[:, -1] == shape[:, -1]
+        if own.shape.shape[1] > 1:
+            size = own.shape.prod(axis=1)
+            fits &= (size == shape[:, -1]) | (size == shape.prod(axis=1))
+        return fits
+
+    def _kernel(
+        self, out: NDArray[Any], data: memoryview, moves: Integers, first: int, stored: Stored
+    ) -> None:
+        kernels.gather.copy_mask(out, data, moves, first, stored, *self._has_ids)
+
+    def _type_of(self, dtype: np.dtype[Any]) -> int:
+        return dtype.itemsize if dtype.kind in "biu" else 0
+
+    def _convert(self, lines: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(lines != 0)
 
 
-def repeated_special_ids(
-    spec: TokenSpec,
-    tokens: NDArray[Any],
-    pieces: Pieces,
-    starts: Integers,
-    stored: Integers,
-    whole: NDArray[np.bool_],
-) -> Iterator[str]:
-    """The ids to be added that most documents, as they are stored, begin or end with already."""
-    if not spec.added_tokens:
-        return
-    whole = whole & (pieces.length == stored + spec.added_tokens) & (stored > 0)
-    firsts = starts[whole] + (spec.bos_id is not None)
-    ends = {"bos_id": (spec.bos_id, firsts), "eos_id": (spec.eos_id, firsts + stored[whole] - 1)}
-    for name, (special, places) in ends.items():
-        if special is not None:
-            holders = tokens[places].astype(np.int64) == special - spec.token_offset
-            if 2 * holders.sum() > holders.size:
-                yield name
+class ExtraCopier(_BesideIds):
+    """`dtype` and `shape` are those of one token's entry in the buffer."""
 
+    _is_needed = True
 
-def add_special_ids(
-    spec: TokenSpec,
-    tokens: NDArray[Any],
-    mask: NDArray[np.uint8] | None,
-    pieces: Pieces,
-    starts: Integers,
-    stored: Integers,
-    whole: NDArray[np.bool_],
-    *,
-    zeros: Callable[[np.dtype[Any]], NDArray[Any]],
-) -> NDArray[Any]:
-    """`zeros` makes another array like `tokens`, where a wider dtype is needed."""
-    dtype = _with_room(tokens.dtype, spec.token_offset)
-    if (highest := max(spec.bos_id or 0, spec.eos_id or 0)) > np.iinfo(dtype).max:
-        dtype = _common_dtype(dtype, np.min_scalar_type(highest))
-    if dtype != tokens.dtype:
-        narrow, tokens = tokens, zeros(dtype)
-        tokens[...] = narrow
-    if spec.token_offset:
-        tokens += dtype.type(spec.token_offset)
-    if spec.bos_id is not None:
-        tokens[starts[whole & (pieces.start == 0)]] = spec.bos_id
-    if spec.eos_id is not None:
-        ends = whole & (pieces.start + pieces.length == stored + spec.added_tokens)
-        places = (starts + pieces.length - 1)[ends]
-        tokens[places] = spec.eos_id
-        if mask is not None:
-            mask[places] = mask[places - 1]  # The EOS is learned where the token before it is.
-    return tokens
+    def __init__(
+        self,
+        field: str,
+        dtype: np.dtype[Any],
+        shape: tuple[int, ...],
+        spec: TokenSpec,
+        table: RunTable,
+        documents: Documents,
+    ) -> None:
+        self._dtype = dtype
+        self._shape = shape
+        self._values_in_a_frame = math.prod(shape)
+        super().__init__(field, spec, table, documents)
+
+    def _fits(self, table: RunTable, documents: Documents, own: Arrays) -> NDArray[np.bool_]:
+        axes = len(self._shape)
+        ndim = np.array([kind.ndim for kind in table.kinds], np.int64)[own.kind]
+        fits: NDArray[np.bool_] = ndim == axes + 1
+        fits &= own.shape.prod(axis=1) == documents.stored * self._values_in_a_frame
+        if axes and fits.any():
+            fits &= (own.shape[:, -axes:] == self._shape).all(axis=1)
+        return fits
+
+    def _kernel(
+        self, out: NDArray[Any], data: memoryview, moves: Integers, first: int, stored: Stored
+    ) -> None:
+        rows = out.reshape(len(out), -1).view(np.uint8)
+        kernels.gather.copy_bytes(rows, data, moves, first, stored, *self._has_ids)
+
+    def _type_of(self, dtype: np.dtype[Any]) -> int:
+        return int(dtype == self._dtype)
+
+    def _convert(self, lines: NDArray[Any]) -> NDArray[Any]:
+        return lines.astype(self._dtype, copy=False)
+
+    def _layout(
+        self, table: RunTable, documents: Documents, arrays: Arrays
+    ) -> tuple[Integers, NDArray[Any], NDArray[Any]]:
+        return arrays.offset, constant(1, len(arrays.offset)), constant(0, len(arrays.offset))
+
+    def _lines(self, array: NDArray[Any], document: int, item: int) -> NDArray[Any]:
+        return array[None]
+
+    def _width_of(self, type_code: int) -> int:
+        return type_code * self._dtype.itemsize

@@ -1,189 +1,175 @@
-"""The hot path: copying one field's values from decompressed blocks to their places in a buffer."""
+"""Copying one field's values from a run's blocks to their places in a buffer."""
 
-import math
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenstream.catalog.runs import FetchedRun
-from tokenstream.errors import DamagedError, DataError
-from tokenstream.formats.index.table import Arrays, Integers
+from tokenstream.errors import DamagedError
+from tokenstream.formats.index.table import Arrays, Integers, RunTable
 from tokenstream.formats.samples.describe import load_field
-from tokenstream.tokens.documents import WHOLE, Documents, shape_of, take
+from tokenstream.kernels.twins.gather import SIGNED, Stored
+from tokenstream.tokens.documents import Documents, shape_of
 from tokenstream.tokens.spec import TokenSpec
 
-Role = Literal["tokens", "mask", "extra"]
+R = TypeVar("R")  # what its kernel returns
 
 
-class Moves(NamedTuple):
-    """Values `start` to `stop` of each document go to `target` in the buffer. In stored order."""
+class Copier(ABC, Generic[R]):
+    """For one field of one run. It is kept as long as the run's table, so its columns are narrow.
 
-    document: Integers
-    start: Integers
-    stop: Integers
-    target: Integers
+    A kernel copies most values straight from the block. Those that must be decoded or converted
+    first, such as deflated, JSON or big-endian ones, reach the same kernel one document at a time.
+    """
 
+    _values_in_a_frame = 1  # of one codebook
 
-class Copier:
     def __init__(
         self,
-        out: NDArray[Any],
         field: str,
-        role: Role,
-        run: FetchedRun,
-        documents: Documents,
-        moves: Moves,
         spec: TokenSpec,
+        table: RunTable,
+        documents: Documents,
+        arrays: Arrays,
+        wanted: NDArray[np.bool_] | None = None,
     ) -> None:
-        self._out, self._field, self._role, self._run = out, field, role, run
-        self._documents, self._spec = documents, spec
-        self._bytes = out.reshape(-1).view(np.uint8).data
-        self._decoded: tuple[int, NDArray[Any]] = (-1, out)
-        self._arrays = take(documents.arrays, moves.document)
-        if role != "tokens":
-            self._arrays, moves = self._beside_tokens(self._arrays, moves)
-        table = run.table
+        """`arrays` has this field's for each document. It is void where not `wanted`."""
+        self.field = field
+        self._has_codebooks = spec.codebooks is not None
+        self._interleaves = spec.codebooks == "interleave"
+        self._has_ids = spec.bos_id is not None, spec.eos_id is not None
+        codes = [self._type_of(k.numpy_dtype) * (k.storage == "raw") for k in table.kinds]
+        types = np.array(codes, np.uint8).take(arrays.kind)
+        is_indirect = types == 0
+        if wanted is not None:
+            types, is_indirect = types * wanted, is_indirect & wanted
+        offset, codebooks, line = self._layout(table, documents, arrays)
+        self._stored = Stored(narrow(documents.stored), narrow(offset), types, codebooks, line)
+        self._indirect = (is_indirect, arrays, documents.item) if is_indirect.any() else None
 
-        # A value that is stored as the buffer holds it is copied as bytes, without NumPy.
-        alike = (out.dtype, np.dtype(bool)) if role == "mask" else (out.dtype,)
-        raw = np.array([k.storage == "raw" and k.numpy_dtype in alike for k in table.kinds], bool)
-        direct = raw[self._arrays.kind] & (documents.item[moves.document] == WHOLE)
-        direct &= spec.codebooks is None or role == "extra"
-        width, block = out.strides[0], table.sample_block[self._arrays.sample]
-        source, target = self._arrays.offset + moves.start * width, moves.target * width
-        size = (moves.stop - moves.start) * width
-        self._direct = [c[direct].tolist() for c in (source, source + size, target, target + size)]
-        others = np.flatnonzero(~direct)
-        self._others: list[list[int]] = np.stack([others, *(c[others] for c in moves)], 1).tolist()
-        blocks = np.arange(len(table.block_size) + 1)
-        self._first_direct: list[int] = np.searchsorted(block[direct], blocks).tolist()
-        self._first_other: list[int] = np.searchsorted(block[~direct], blocks).tolist()
+    @property
+    def is_direct(self) -> bool:
+        return self._indirect is None
 
-    def copy(self, block: int, data: memoryview) -> None:
-        first, last = self._first_direct[block : block + 2]
-        out, columns = self._bytes, (column[first:last] for column in self._direct)
-        for start, stop, target_start, target_stop in zip(*columns, strict=True):
-            out[target_start:target_stop] = data[start:stop]
-        first, last = self._first_other[block : block + 2]
-        for row, document, start, stop, target in self._others[first:last]:
-            values = self._values(self._load(row, data), document, start, stop)
-            self._out[target : target + stop - start] = values
+    @property
+    def stored_sizes(self) -> NDArray[Any]:
+        return self._stored.size
 
-    def ranges(self, block: int) -> list[tuple[int, int]] | None:
+    def copy(
+        self, out: NDArray[Any], run: FetchedRun, block: memoryview, moves: Integers, first: int
+    ) -> list[R]:
+        """`moves` are the kernels', and `first` is the number there of the run's first document."""
+        results = [self._kernel(out, block, moves, first, self._stored)]
+        if self._indirect is not None:
+            for move, values, stored in self._converted(run, block, moves, first):
+                results.append(self._kernel(out, values.data, move, move.item(1), stored))
+        return results
+
+    def ranges(self, run: FetchedRun, moves: Integers, first: int) -> list[tuple[int, int]] | None:
         """The block's bytes that `copy` reads. None where a member has to be decoded whole."""
-        first, last = self._first_direct[block : block + 2]
-        ranges = list(zip(self._direct[0][first:last], self._direct[1][first:last], strict=True))
-        first, last = self._first_other[block : block + 2]
-        for row, document, start, stop, _ in self._others[first:last]:
-            kind = self._run.table.kinds[self._arrays.kind[row]]
-            if kind.storage != "raw":
-                return None
-            shape, offset = shape_of(self._run.table, self._arrays, row), self._arrays.offset[row]
-            width, lines = kind.numpy_dtype.itemsize, math.prod(shape[:-1])
-            if self._role == "extra":
-                width, lines = width * math.prod(shape[1:]), 1
-            else:
-                start, stop = self._frames(document, start, stop)
-            for line in range(lines):
-                at = int(offset) + line * shape[-1] * width
-                ranges.append((at + start * width, at + stop * width))
+        ranges = []
+        for _, number, start, length, _ in moves.tolist():
+            _, offset, type_code, codebooks, line = (c.item(number - first) for c in self._stored)
+            width = self._width_of(type_code)
+            if self._indirect is not None and self._indirect[0][number - first]:
+                kind = run.table.kinds[self._indirect[1].kind[number - first]]
+                if kind.storage != "raw":
+                    return None
+                width = kind.numpy_dtype.itemsize
+            width *= self._values_in_a_frame
+            frames = self._frames(number - first, start, length)
+            for codebook in range(codebooks if width and frames else 0):
+                at = offset + codebook * line * width
+                ranges.append((at + frames.start * width, at + frames.stop * width))
         return ranges
 
-    def _load(self, row: int, data: memoryview) -> NDArray[Any]:
-        table, arrays = self._run.table, self._arrays
-        kind, member = table.kinds[arrays.kind[row]], int(arrays.member[row])
-        if kind.storage == "raw":
-            shape = shape_of(table, arrays, row)
-            return np.ndarray(shape, kind.numpy_dtype, data, arrays.offset[row])
-        if self._decoded[0] != member:
-            array = load_member_field(self._run, self._field, member, data)
-            if array.shape != shape_of(table, arrays, row):
-                raise _not_as_indexed(self._run, self._field, member)
-            self._decoded = member, array
-        return self._decoded[1]
+    @abstractmethod
+    def _kernel(
+        self, out: NDArray[Any], data: memoryview, moves: Integers, first: int, stored: Stored
+    ) -> R: ...
 
-    def _frames(self, document: int, start: int, stop: int) -> tuple[int, int]:
-        """The stretch of the time axis that holds these values."""
-        interleaves = self._spec.codebooks == "interleave"
-        count = max(1, int(self._documents.codebooks[document])) if interleaves else 1
-        return start // count, -(-stop // count)
+    @abstractmethod
+    def _type_of(self, dtype: np.dtype[Any]) -> int:
+        """The kernel's code for values that it can read as they are; else 0."""
 
-    def _values(self, array: NDArray[Any], document: int, start: int, stop: int) -> NDArray[Any]:
-        """Values `start` to `stop` of the document, along the first axis."""
-        documents, spec = self._documents, self._spec
-        if self._role == "extra":
-            return array[start:stop]
-        if self._role == "mask":
-            shape = shape_of(self._run.table, documents.arrays, document)
-            array = np.broadcast_to(array, shape)
-        if (item := documents.item[document]) != WHOLE:
-            array = array[item]
-        first, last = self._frames(document, start, stop)
-        array = array[..., first:last] != 0 if self._role == "mask" else array[..., first:last]
-        if spec.codebooks is None:
-            return array.reshape(-1)
-        count, offsets = documents.codebooks[document], spec.codebook_offsets
-        frames = array.reshape(count, array.shape[-1]).T
-        if self._role == "tokens":
-            frames = frames.astype(np.int64)
-            if frames.min(initial=0) < 0:  # An offset would hide it from the buffer's own check.
-                raise bad_id(self._run, self._field, int(documents.arrays.sample[document]))
-            frames += np.arange(count) * offsets if isinstance(offsets, int) else np.array(offsets)
-        if spec.codebooks == "stack":
-            return frames
-        return frames.reshape(-1)[start - first * count : stop - first * count]
+    @abstractmethod
+    def _convert(self, lines: NDArray[Any]) -> NDArray[Any]: ...
 
-    def _beside_tokens(self, tokens: Arrays, moves: Moves) -> tuple[Arrays, Moves]:
-        """This field's array for each move, once it is known to line up with the tokens."""
-        table = self._run.table
-        own = table.arrays(self._field)
-        present = np.isin(tokens.sample, own.sample)
-        if self._role == "extra" and (lacks := ~present & (moves.stop > moves.start)).any():
-            raise self._misfit(tokens.sample[lacks.argmax()], "is missing")
-        tokens, moves = take(tokens, present), Moves(*(column[present] for column in moves))
-        own = take(own, np.searchsorted(own.sample, tokens.sample))
-        stored = self._documents.stored[moves.document]
-        if self._role == "mask":
-            size = own.shape.prod(axis=1)
-            fits = (own.shape[:, -1] == tokens.shape[:, -1]) & (
-                (size == tokens.shape[:, -1]) | (size == tokens.shape.prod(axis=1))
+    def _width_of(self, type_code: int) -> int:
+        return type_code % SIGNED
+
+    def _layout(
+        self, table: RunTable, documents: Documents, arrays: Arrays
+    ) -> tuple[Integers, NDArray[Any], NDArray[Any]]:
+        """The columns `offset`, `codebooks` and `line`."""
+        if arrays.shape.shape[1] == 1 and not self._has_codebooks:
+            return arrays.offset, constant(1, len(arrays.offset)), constant(0, len(arrays.offset))
+        # A mask may have one line for all items and codebooks.
+        line = arrays.shape[:, -1] * (arrays.shape[:, :-1].prod(axis=1) > 1)
+        widths = np.array([kind.numpy_dtype.itemsize for kind in table.kinds])[arrays.kind]
+        before = np.maximum(documents.item, 0) * documents.codebooks * line * widths
+        return arrays.offset + before, narrow(documents.codebooks), narrow(line)
+
+    def _lines(self, array: NDArray[Any], document: int, item: int) -> NDArray[Any]:
+        """The document's values, by codebook and frame."""
+        lines, count = array.reshape(-1, array.shape[-1]), self._stored.codebooks.item(document)
+        return lines if len(lines) == 1 else lines[max(item, 0) * count :][:count]
+
+    def _frames(self, document: int, start: int, length: int) -> range:
+        """The stretch of the time axis that holds a move's values."""
+        start -= self._has_ids[0]
+        low, high = max(start, 0), min(start + length, self._stored.size.item(document))
+        if low >= high:
+            return range(0)
+        count = self._stored.codebooks.item(document) if self._interleaves else 1
+        return range(low // count, -(-high // count))
+
+    def _converted(
+        self, run: FetchedRun, block: memoryview, moves: Integers, first: int
+    ) -> Iterator[tuple[Integers, NDArray[np.uint8], Stored]]:
+        """Each move that the kernel passed over, with its values as if they were a block."""
+        assert self._indirect is not None
+        is_indirect, arrays, items = self._indirect
+        moves = moves[is_indirect[moves[:, 1] - first]]
+        moves = moves[np.argsort(moves[:, 1])]  # so that each member is decoded once
+        member, array = -1, moves
+        for row, (_, number, start, length, _) in enumerate(moves.tolist()):
+            document = number - first
+            if not (frames := self._frames(document, start, length)):
+                continue
+            if member != arrays.member[document]:
+                member, array = arrays.member[document], self._load(run, arrays, document, block)
+            lines = self._lines(array, document, items[document])
+            values = np.ascontiguousarray(self._convert(lines[:, frames.start : frames.stop]))
+            columns = (
+                self._stored.size.item(document),
+                -frames.start * values.itemsize * self._values_in_a_frame,
+                self._type_of(values.dtype),
+                self._stored.codebooks.item(document),
+                len(frames) * (len(values) > 1),
             )
-        else:
-            ndim = np.array([kind.ndim for kind in table.kinds], np.int64)[own.kind]
-            each = self._out.shape[1:]
-            fits = (ndim == len(each) + 1) & (own.shape.prod(axis=1) == stored * math.prod(each))
-            if fits.all() and each and len(fits):
-                fits = (own.shape[:, -len(each) :] == each).all(axis=1)
-        if not fits.all():
-            row = int(fits.argmin())
-            shapes = f"{shape_of(table, own, row)}, and the tokens {shape_of(table, tokens, row)}"
-            raise self._misfit(own.sample[row], f"has the shape {shapes}")
-        return own, moves
+            stored = Stored(*np.array(columns, np.int64).reshape(-1, 1))
+            yield moves[row : row + 1], values.reshape(-1).view(np.uint8), stored
 
-    def _misfit(self, sample: int, cause: str) -> DataError:
-        return DataError(
-            f"{self._run.label}: {self._field!r} of the sample {self._run.table.keys[sample]!r} "
-            f"{cause}. It needs one entry for each token, of one shape in every sample."
-        )
+    def _load(self, run: FetchedRun, arrays: Arrays, row: int, block: memoryview) -> NDArray[Any]:
+        kind, shape = run.table.kinds[arrays.kind[row]], shape_of(run.table, arrays, row)
+        if kind.storage == "raw":
+            return np.ndarray(shape, kind.numpy_dtype, block, arrays.offset[row])
+        array = load_member_field(run, self.field, int(arrays.member[row]), block)
+        if array.shape != shape:
+            raise _not_as_indexed(run, self.field, int(arrays.member[row]))
+        return array
 
 
-def wanted_ranges(copiers: Sequence[Copier], block: int) -> list[tuple[int, int]] | None:
-    wanted: list[tuple[int, int]] = []
-    for copier in copiers:
-        if (ranges := copier.ranges(block)) is None:
-            return None
-        wanted += ranges
-    return wanted
+def narrow(column: Integers) -> NDArray[Any]:
+    return column.astype(np.min_scalar_type(column.max(initial=0)))
 
 
-def bad_id(run: FetchedRun, field: str, sample: int) -> DataError:
-    return DataError(
-        f"{run.label}: {field!r} of the sample {run.table.keys[sample]!r} holds a value that is no "
-        "token id: one below 0, or one of 2**63 or more with its offset. If this array is labels, "
-        "choose the ids with Source(..., field=...); else leave the sample out with exclude=."
-    )
+def constant(value: int, size: int) -> NDArray[np.uint8]:
+    return np.ndarray((size,), np.uint8, bytes([value]), strides=(0,))
 
 
 def load_member_field(run: FetchedRun, field: str, member: int, block: memoryview) -> NDArray[Any]:

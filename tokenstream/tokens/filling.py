@@ -1,40 +1,36 @@
 """Filling a window's buffer: each document goes straight from its block to its shuffled place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenstream import kernels
 from tokenstream.catalog.runs import SKIPPABLE, FetchedRun
 from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.errors import DamagedError, DataError
-from tokenstream.formats.index.table import Integers, RunTable
+from tokenstream.formats.index.table import Integers
+from tokenstream.kernels.twins.batch import STORED_PADDING
 from tokenstream.plan.dealing import Visit
-from tokenstream.plan.windows import PADDING, Part, Pieces, padded
-from tokenstream.runtime import memory
+from tokenstream.plan.windows import Part, Pieces, padded
+from tokenstream.runtime.memory import Pool
 from tokenstream.tokens.buffer import (
     DAMAGED,
     EXCLUDED,
-    STORED_PADDING,
-    Contents,
-    KeyOf,
+    DocumentKeys,
+    Provenance,
     WindowBuffer,
-    blank_contents,
-    blank_extras,
-    cut_into_rows,
+    blank_buffer,
 )
-from tokenstream.tokens.compose import (
-    add_special_ids,
-    repeated_special_ids,
-    stored_dtype,
-    stored_moves,
-)
-from tokenstream.tokens.copying import Copier, Role, bad_id, wanted_ranges
+from tokenstream.tokens.copying import Copier
 from tokenstream.tokens.indexes import IndexedRun
 from tokenstream.tokens.prepacked import document_ends, stated_lengths
 from tokenstream.tokens.source import TokenSource
+
+_ID_DTYPES = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.int64}  # by width
 
 
 class OpenRun(NamedTuple):
@@ -46,40 +42,28 @@ def fill_buffer(
     source: TokenSource,
     visit: Visit,
     runs: Sequence[OpenRun | None],
-    seq_len: int,
     policy: SkipPolicy,
+    pool: Pool,
 ) -> WindowBuffer:
-    """`runs` has None for each one that is lost. `seq_len` is that of the rows to deliver."""
+    """`runs` has None for each one that is lost."""
     window, size = visit.window, visit.window.stop - visit.window.start
     lengths = [
-        run.indexed.documents.length if run else _stand_in(source, part)
+        run.indexed.lengths if run else _stand_in(source, part)
         for run, part in zip(runs, window.parts, strict=True)
     ]
     pieces = visit.plan.arrange(window, lengths) if any(runs) else None
-    if pieces is not None and all(runs) and pieces.length.sum() != size:
+    planned = 0 if pieces is None else int(pieces.length.sum())
+    if all(runs) and planned != size:
         label = source.catalog.run(window.parts[0].run).label
         raise DataError(
             f"The index of {label} disagrees with the plan. Run `tokenstream cache clear`."
         )
-    if pieces is None or pieces.length.sum() > size:
+    if pieces is None or planned > size:
         _count_as_lost(source, window.parts, runs, policy)
-        contents = blank_contents(source, size, DAMAGED)
-    else:
-        filler = _Filler(source, runs, padded(pieces, size), policy)
-        if pieces.length.sum() < size:
-            filler.codes[-1] = DAMAGED  # The rows that a lost run would have filled.
-        contents = filler.fill([len(run_lengths) for run_lengths in lengths])
-    return cut_into_rows(contents, source.name, visit.origin % seq_len, seq_len)
-
-
-def pieces_by_run(pieces: Pieces, counts: Sequence[int]) -> Iterator[tuple[Integers, Integers]]:
-    """For runs with `counts` documents: which pieces are each one's, and of which documents."""
-    by_document = np.argsort(pieces.document)
-    in_order, first = pieces.document[by_document], 0
-    for count in counts:
-        low, high = np.searchsorted(in_order, [first, first + count])
-        yield by_document[low:high], in_order[low:high] - first
-        first += count
+        return blank_buffer(source, size, source.name, DAMAGED)
+    if planned < size:
+        pieces = padded(pieces, size, DAMAGED)  # The rows that a lost run would have filled.
+    return _Filler(source, runs, size, policy, pool).fill(pieces, list(map(len, lengths)))
 
 
 class _Filler:
@@ -87,125 +71,157 @@ class _Filler:
         self,
         source: TokenSource,
         runs: Sequence[OpenRun | None],
-        pieces: Pieces,
+        size: int,
         policy: SkipPolicy,
+        pool: Pool,
     ) -> None:
         self._source = source
         self._runs = runs
-        self._pieces = pieces
         self._policy = policy
-        self._starts = np.cumsum(pieces.length) - pieces.length
-        self.codes = np.full(len(self._starts), PADDING)
-        self._stored = np.zeros_like(self._starts)  # by piece: its document's stored tokens
         self._row_lengths: dict[int, Integers] = {}  # by code: what a prepacked row states
+        self._truncated: list[Integers] = []  # the places of documents that were cut short
+        self._whole = self._with_bos = self._with_eos = 0  # documents, as they are stored
 
-        spec, size = source.spec, int(pieces.length.sum())
-        dtype = stored_dtype(spec, [(r.indexed.table, r.indexed.documents) for r in runs if r])
-        zeros = partial(memory.zeros, (size, *source.token_shape), releasable=source.is_wide)
-        self._zeros = zeros
-        self._tokens = zeros(dtype)
-        self._extras = blank_extras(source, size)
+        shape = (size, *source.token_shape)
+        width = max(run.indexed.ids.width for run in runs if run)
+        self._tokens = pool.empty(shape, _ID_DTYPES[width])
         self._mask = None
-        self._fields: list[tuple[NDArray[Any], str, Role]] = [(self._tokens, spec.field, "tokens")]
-        if spec.mask_field:
-            self._mask = zeros(np.uint8)
+        self._extras = {}
+        self._beside: list[NDArray[Any]] = []  # in the order of a run's copiers
+        if source.spec.mask_field:
+            self._mask = pool.empty(shape, np.uint8)
             self._mask.fill(1)
-            self._fields.append((self._mask, spec.mask_field, "mask"))
-        self._fields += [(out, name, "extra") for name, out in self._extras.items()]
+            self._beside.append(self._mask)
+        for name, (dtype, each) in source.extras.items():
+            self._extras[name] = pool.empty((size, *each), dtype)
+            self._extras[name].reshape(-1).view(np.uint8).fill(0)
+            self._beside.append(self._extras[name])
 
-    def fill(self, document_counts: Sequence[int]) -> Contents:
-        spec, keys = self._source.spec, list[KeyOf]()
-        for number, (own, document) in enumerate(pieces_by_run(self._pieces, document_counts)):
-            if (run := self._runs[number]) is None:
-                self.codes[own] = DAMAGED
-                keys.append(str)
-                continue
-            sample = run.indexed.documents.arrays.sample[document]
-            keys.append(_key_lookup(run.indexed.table, sample, compact=self._source.is_wide))
-            self.codes[own] = number << 32 | sample
-            if self._source.excluded_keys:
-                excluded = run.indexed.excluded[sample]
-                self.codes[own[excluded]] = EXCLUDED
-                own, document = own[~excluded], document[~excluded]
-            self._copy(number, run, own, document)
+    def fill(self, pieces: Pieces, document_counts: Sequence[int]) -> WindowBuffer:
+        firsts = list(accumulate(document_counts, initial=0))
+        block_firsts = [
+            first + document
+            for run, first in zip(self._runs, firsts, strict=False)
+            for document in (run.indexed.first_documents[:-1] if run else [0])
+        ]
+        edges, moves, bounds = kernels.gather.group_by_block(
+            *pieces, np.array([*block_firsts, firsts[-1]], np.int64)
+        )
+        codes, keys, left = pieces.document, [], bounds.tolist()
+        for run, first in zip(self._runs, firsts, strict=False):
+            blocks = len(run.indexed.first_documents) - 1 if run else 1
+            own, left = left[: blocks + 1], left[blocks:]
+            if run is None:
+                codes[moves[own[0] : own[1], 0]] = DAMAGED
+            elif own[0] < own[-1]:
+                keys.append(self._copy_run(run, first, moves, own, codes))
 
-        self._check_ids(self._tokens)
-        layout = (self._pieces, self._starts, self._stored, self.codes >= 0)
-        for name in repeated_special_ids(spec, self._tokens, *layout):
-            self._source.warn_of_repeated(name)
-        tokens = add_special_ids(spec, self._tokens, self._mask, *layout, zeros=self._zeros)
-        if spec.token_offset:
-            self._check_ids(tokens)
-        starts, codes = self._starts, self.codes
-        if spec.packing == "prepacked":
-            starts, codes = self._documents_in_rows(tokens)
-        return Contents(
-            tokens=tokens,
+        for name, holders in (("bos_id", self._with_bos), ("eos_id", self._with_eos)):
+            if 2 * holders > self._whole:
+                self._source.warn_of_repeated(name)
+        marks = self._marks(pieces, edges, codes)
+        if self._source.spec.packing == "prepacked":
+            edges, codes = self._documents_in_rows(edges, codes)
+        return WindowBuffer(
+            tokens=self._tokens,
             mask=self._mask,
             extras=self._extras,
-            starts=starts,
+            edges=edges,
             codes=codes,
-            keys=keys,
-            marks=self._marks(),
+            provenance=Provenance(self._source.name, edges, codes, keys),
+            marks=marks,
         )
 
-    def _copy(self, number: int, run: OpenRun, own: Integers, document: Integers) -> None:
-        spec, fetched, found = self._source.spec, run.fetched, run.indexed.documents
-        self._stored[own] = found.stored[document]
-        pieces = Pieces(*(column[own] for column in self._pieces))
-        moves = stored_moves(document, pieces, self._starts[own], found, spec)
-        copiers = [Copier(*field, fetched, found, moves, spec) for field in self._fields]
-        blocks = fetched.table.sample_block[found.arrays.sample[document]]
-        is_prepacked = spec.packing == "prepacked"
-        for block in np.flatnonzero(np.bincount(blocks)).tolist():
+    def _copy_run(
+        self, run: OpenRun, first: int, moves: Integers, bounds: Sequence[int], codes: Integers
+    ) -> DocumentKeys:
+        """`first` is the code of its first document. `bounds` has each block's first move."""
+        fetched, indexed = run
+        blocks = [block for block in range(len(bounds) - 1) if bounds[block] < bounds[block + 1]]
+        for block in blocks:
+            own = moves[bounds[block] : bounds[block + 1]]
+            if self._source.excluded_keys:
+                excluded = indexed.excluded[own[:, 1] - first]
+                codes[own[excluded, 0]] = EXCLUDED
+                own = own[~excluded]
             try:
-                wanted = None if is_prepacked else partial(wanted_ranges, copiers, block)
-                data = fetched.block(block, wanted)
-                for copier in copiers:
-                    copier.copy(block, data)
-                if is_prepacked:
-                    stated = stated_lengths(fetched, block, data, spec.seq_len)
-                    self._row_lengths |= {number << 32 | sample: n for sample, n in stated.items()}
+                if len(own):
+                    self._copy_block(run, block, own, first)
             except SKIPPABLE as error:
                 self._policy.handle(error, (fetched.label, fetched.table.block_checksum[block]))
-                self.codes[own[blocks == block]] = DAMAGED
+                codes[own[:, 0]] = DAMAGED
+        low, high = indexed.first_documents[blocks[0]], indexed.first_documents[blocks[-1] + 1]
+        samples = indexed.samples[low:high].copy()
+        keys = indexed.keys.between(samples.item(0), samples.item(-1) + 1)
+        return DocumentKeys(first + low, samples, keys)
 
-    def _check_ids(self, tokens: NDArray[Any]) -> None:
-        """Ids of 2**63 or more have wrapped, so they are negative too."""
-        if tokens.dtype.kind != "i" or tokens.min() >= 0:
-            return
-        places = np.flatnonzero((tokens < 0).reshape(len(tokens), -1).any(axis=1))
-        codes = self.codes[np.searchsorted(self._starts, places, "right") - 1]
-        for code in codes[codes >= 0][:1].tolist():
-            if run := self._runs[code >> 32]:
-                raise bad_id(run.fetched, self._source.spec.field, code & 0xFFFFFFFF)
-
-    def _marks(self) -> dict[str, Integers]:
-        spec, pieces = self._source.spec, self._pieces
-        begins = pieces.start == 0
-        marks = {}
-        if self._source.excluded_keys:
-            marks["excluded_documents"] = self._starts[begins & (self.codes == EXCLUDED)]
+    def _copy_block(self, run: OpenRun, block: int, moves: Integers, first: int) -> None:
+        (fetched, indexed), spec = run, self._source.spec
+        is_prepacked = spec.packing == "prepacked"
+        wanted = None if is_prepacked else partial(_wanted_ranges, run, moves, first)
+        data = fetched.block(block, wanted)
+        for bad, whole, with_bos, with_eos in indexed.ids.copy(
+            self._tokens, fetched, data, moves, first
+        ):
+            if bad >= 0:
+                raise _bad_id(fetched, spec.field, indexed.key_of(bad - first))
+            self._whole += whole
+            self._with_bos += with_bos
+            self._with_eos += with_eos
+        for copier, out in zip(indexed.beside, self._beside, strict=True):
+            copier.copy(out, fetched, data, moves, first)
+        if is_prepacked:
+            stated = stated_lengths(fetched, block, data, spec.seq_len)
+            for code in moves[:, 1].tolist():
+                if (sample := indexed.samples.item(code - first)) in stated:
+                    self._row_lengths[code] = stated[sample]
         if spec.overlong == "truncate" and self._mask is not None:
-            is_cut = self._stored + spec.added_tokens > spec.seq_len
-            cut = self._starts[is_cut & (pieces.length == spec.seq_len) & (self.codes >= 0)]
-            untaught = [at for at in cut if not self._mask[at + 1 : at + spec.seq_len].any()]
+            is_cut = (
+                indexed.ids.stored_sizes[moves[:, 1] - first] > spec.seq_len - spec.added_tokens
+            )
+            self._truncated.append(moves[is_cut & (moves[:, 3] == spec.seq_len), 4])
+
+    def _marks(self, pieces: Pieces, edges: Integers, codes: Integers) -> dict[str, Integers]:
+        marks, seq_len = {}, self._source.spec.seq_len
+        if self._source.excluded_keys:
+            marks["excluded_documents"] = edges[:-1][(pieces.start == 0) & (codes == EXCLUDED)]
+        if self._truncated and self._mask is not None:
+            cut = np.sort(np.concatenate(self._truncated))
+            untaught = [at for at in cut if not self._mask[at + 1 : at + seq_len].any()]
             marks["truncated_without_targets"] = np.array(untaught, np.int64)
         return {name: places for name, places in marks.items() if len(places)}
 
-    def _documents_in_rows(self, tokens: NDArray[Any]) -> tuple[Integers, Integers]:
+    def _documents_in_rows(self, edges: Integers, codes: Integers) -> tuple[Integers, Integers]:
         """Cut prepacked rows by their stated lengths, or else after each EOS."""
         seq_len, eos_id = self._source.spec.seq_len, self._source.spec.boundary_id
-        starts, codes = [], []
-        for start, code in zip(self._starts.tolist(), self.codes.tolist(), strict=True):
-            row = tokens[start : start + seq_len]
+        new_edges, new_codes = [], []
+        for start, code in zip(edges.tolist(), codes.tolist(), strict=False):
+            row = self._tokens[start : start + seq_len]
             ends = (
                 document_ends(row, self._row_lengths.get(code), eos_id) if code >= 0 else [seq_len]
             )
             cuts = [cut for cut in (0, *ends) if cut < seq_len]
-            starts += [start + cut for cut in cuts]
-            codes += [code] * len(ends) + [STORED_PADDING] * (len(cuts) - len(ends))
-        return np.array(starts, np.int64), np.array(codes, np.int64)
+            new_edges += [start + cut for cut in cuts]
+            new_codes += [code] * len(ends) + [STORED_PADDING] * (len(cuts) - len(ends))
+        return np.array([*new_edges, edges[-1]], np.int64), np.array(new_codes, np.int64)
+
+
+def _wanted_ranges(run: OpenRun, moves: Integers, first: int) -> list[tuple[int, int]] | None:
+    wanted: list[tuple[int, int]] = []
+    copiers: list[Copier[Any]] = [run.indexed.ids, *run.indexed.beside]
+    for copier in copiers:
+        if (ranges := copier.ranges(run.fetched, moves, first)) is None:
+            return None
+        wanted += ranges
+    return wanted
+
+
+def _bad_id(run: FetchedRun, field: str, key: str) -> DataError:
+    return DataError(
+        f"{run.label}: {field!r} of the sample {key!r} holds a value that is no "
+        "token id: one below 0, or one of 2**63 or more with its offset. If this array is labels, "
+        "choose the ids with Source(..., field=...); else leave the sample out with exclude=."
+    )
 
 
 def _stand_in(source: TokenSource, part: Part) -> Integers:
@@ -227,13 +243,3 @@ def _count_as_lost(
             run = source.catalog.run(part.run)
             error = DamagedError(f"A run of {run.label} cannot be placed beside a lost one.")
             policy.handle(error, (run.label, run.number), run.estimated_blocks)
-
-
-def _key_lookup(table: RunTable, samples: Integers, *, compact: bool) -> KeyOf:
-    """`compact` lets go of the table, which is large beside a small window."""
-    if not compact or not len(samples):
-        return lambda sample: table.keys[sample]
-    keys = table.keys_between(samples[0], samples[-1] + 1)
-    text, first = "".join(keys), int(samples[0])
-    edges = np.cumsum([0, *map(len, keys)], dtype=np.int32)
-    return lambda sample: text[edges[sample - first] : edges[sample - first + 1]]

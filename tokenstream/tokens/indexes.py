@@ -1,75 +1,98 @@
 """What the tables say of a source's runs, kept while windows need it."""
 
 import copy
+from bisect import bisect_right
 from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenstream.catalog.runs import SKIPPABLE, RunReader
+from tokenstream.formats.index.keys import Keys
 from tokenstream.formats.index.table import Integers, RunTable
 from tokenstream.plan.strata import window_blocks
 from tokenstream.plan.windows import Part
 from tokenstream.runtime.sharing import SharedValues
-from tokenstream.tokens.documents import Documents, find_documents, first_documents, kept_samples
+from tokenstream.tokens.compose import ExtraCopier, IdCopier, MaskCopier
+from tokenstream.tokens.copying import Copier, narrow
+from tokenstream.tokens.documents import find_documents, first_documents, kept_samples
 from tokenstream.tokens.source import TokenSource
 
-_TABLE_BYTES_KEPT = 64 << 20
-_INDEXED_SAMPLES_KEPT = 60_000  # about 200 bytes each
+_BYTES_KEPT = 96 << 20
 _FILTERED_SAMPLES_KEPT = 32 << 20
+# For each document, beside its table: for a field, and where its members are decoded one by one.
+_FIELD_BYTES = 20
+_LOOKED_UP_BYTES = 200
 
 
 class IndexedRun:
-    """A run's table, and the documents that a source finds in it."""
+    """A run's table, and the documents that a source finds in it. A lane keeps to one for long."""
 
     def __init__(
-        self, source: TokenSource, run: int, table: RunTable, documents: Documents
+        self, source: TokenSource, run: int, table: RunTable, kept: NDArray[np.bool_] | None
     ) -> None:
         self._source = source
         self._run = run
         self.table = table
-        self.documents = documents
+        # What is looked up in a table stays with it, and is several times its size.
+        spec, table = source.spec, copy.copy(table)
+        documents = find_documents(table, spec, source.catalog.run(run).label, kept)
+        self.lengths = documents.length
+        self.samples = narrow(documents.arrays.sample)
+        self.keys = Keys.of(table)
+        # For each block its first document and its first token, and then those of the run's end.
+        firsts = first_documents(table, documents)
+        self.first_documents: list[int] = firsts.tolist()
+        self._first_tokens: list[int] = np.append(0, self.lengths.cumsum())[firsts].tolist()
+
+        self.ids = IdCopier(spec, table, documents)
+        self.beside: list[Copier[None]] = []
+        if spec.mask_field:
+            self.beside.append(MaskCopier(spec.mask_field, spec, table, documents))
+        for name, (dtype, shape) in source.extras.items():
+            self.beside.append(ExtraCopier(name, dtype, shape, spec, table, documents))
+
+    @property
+    def size(self) -> int:
+        """About its bytes in memory."""
+        each = _FIELD_BYTES * (1 + len(self.beside))
+        is_direct = self.ids.is_direct and all(copier.is_direct for copier in self.beside)
+        if not is_direct or self._source.spec.packing == "prepacked":
+            each += _LOOKED_UP_BYTES
+        return self.table.size + each * len(self.lengths)
+
+    def key_of(self, document: int) -> str:
+        return self.keys[self.samples.item(document)]
 
     @cached_property
     def excluded(self) -> NDArray[np.bool_]:
-        """For each sample."""
+        """For each document."""
         if not (keys := self._source.excluded_keys):
-            return np.zeros(self.table.sample_count, bool)
-        return np.array([key in keys for key in self.table.keys], bool)
+            return np.zeros(len(self.samples), bool)
+        return np.array([key in keys for key in copy.copy(self.table).keys], bool)[self.samples]
 
     @cached_property
-    def window_blocks(self) -> Integers:
+    def window_blocks(self) -> list[int]:
         """Order 2 reads a run in windows of these blocks: the first of each, and then the count."""
         if not self._source.catalog.run(self._run).shard.has_ranges:
-            return np.array([0, len(self.table.block_size)])
+            return [0, len(self.table.block_size)]
         memory = self._source.runs.memory[self._run]
-        return window_blocks(self.documents.length, self._first_documents, memory)
-
-    @cached_property
-    def _first_documents(self) -> Integers:
-        return first_documents(self.table, self.documents)
-
-    @cached_property
-    def _ends(self) -> Integers:
-        return np.cumsum(self.documents.length)
+        return list(window_blocks(self.lengths, np.array(self.first_documents), memory).tolist())
 
     def window_cuts(self) -> Integers:
         """The tokens at which those windows begin, and then all of them."""
-        return np.append(0, self._ends)[self._first_documents[self.window_blocks]]
+        return np.array([self._first_tokens[block] for block in self.window_blocks], np.int64)
 
     def blocks_of(self, part: Part) -> range:
         """The blocks that hold a part of order 2."""
-        first, last = part.start, part.stop - 1
-        if self._source.spec.packing != "best_fit":
-            first, last = np.searchsorted(self._ends, [first, last], "right").tolist()
-        samples = self.documents.arrays.sample[[first, last]]
-        first, last = self.table.sample_block[samples].tolist()
-        return range(first, last + 1)
+        counts_documents = self._source.spec.packing == "best_fit"
+        firsts = self.first_documents if counts_documents else self._first_tokens
+        return range(bisect_right(firsts, part.start) - 1, bisect_right(firsts, part.stop - 1))
 
     def window_around(self, blocks: range) -> range:
-        first, last = blocks[0], blocks[-1]
-        low, high = np.searchsorted(self.window_blocks, [first, last], "right").tolist()
-        return range(self.window_blocks[low - 1], self.window_blocks[high])
+        firsts = self.window_blocks
+        low, high = bisect_right(firsts, blocks[0]), bisect_right(firsts, blocks[-1])
+        return range(firsts[low - 1], firsts[high])
 
 
 class RunIndexes:
@@ -78,10 +101,7 @@ class RunIndexes:
     def __init__(self, *, skips: bool = False) -> None:
         self._skips = skips
         self._readers: dict[int, RunReader] = {}
-        self._tables = SharedValues[RunTable](_TABLE_BYTES_KEPT, lambda table: table.size)
-        self._runs = SharedValues[IndexedRun](
-            _INDEXED_SAMPLES_KEPT, lambda run: run.table.sample_count
-        )
+        self._runs = SharedValues[IndexedRun](_BYTES_KEPT, lambda run: run.size)
         # Filtering takes Python for each sample, so its result outlives the decoded table.
         self._kept_samples = SharedValues[NDArray[np.bool_]](_FILTERED_SAMPLES_KEPT, len)
 
@@ -91,20 +111,18 @@ class RunIndexes:
         return self._readers[key]
 
     def get(self, source: TokenSource, run: int) -> IndexedRun:
-        def make() -> IndexedRun:
-            table = self._tables.get((source, run), partial(self._table, source, run))
-            # What is looked up in a table stays with it, and is several times its size.
-            return self.index(source, run, copy.copy(table))
-
-        return self._runs.get((source, run), make)
+        return self._runs.get(
+            (source, run), lambda: self.index(source, run, self._table(source, run))
+        )
 
     def index(self, source: TokenSource, run: int, table: RunTable) -> IndexedRun:
-        label, kept = source.catalog.run(run).label, None
+        kept = None
         if source.spec.filter:
+            label = source.catalog.run(run).label
             kept = self._kept_samples.get(
-                (source, run), partial(kept_samples, table, source.spec, label)
+                (source, run), partial(kept_samples, copy.copy(table), source.spec, label)
             )
-        return IndexedRun(source, run, table, find_documents(table, source.spec, label, kept))
+        return IndexedRun(source, run, table, kept)
 
     def window_cuts(self, source: TokenSource, run: int) -> Integers:
         try:

@@ -136,7 +136,7 @@ def _repacked(old: Stop, start: int, seq_len: int, indexes: RunIndexes) -> tuple
     else:
         plan = Leftover(visit.plan, visit.window, tokens, seq_len, seed)
         runs = [indexes.get(source, part.run) for part in visit.window.parts]
-        pieces = plan.arrange(visit.window, [run.documents.length for run in runs])
+        pieces = plan.arrange(visit.window, [run.lengths for run in runs])
         size, real_tokens = int(pieces.length.sum()), int(pieces.length[pieces.document >= 0].sum())
     window = Window(start, start + size, visit.window.parts)
     new = Visit(start, start + size, start, 0, window, plan)

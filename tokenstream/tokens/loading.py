@@ -8,6 +8,7 @@ from tokenstream.catalog.runs import SKIPPABLE, FetchedRun
 from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.plan.dealing import Visit
 from tokenstream.plan.windows import Part
+from tokenstream.runtime.memory import Pool
 from tokenstream.runtime.sharing import SharedValues
 from tokenstream.runtime.threads import ThreadPool
 from tokenstream.tokens.buffer import WindowBuffer
@@ -25,13 +26,14 @@ class WindowLoader:
         self.indexes = RunIndexes(skips=policy.skips)
         self._policy = policy
         self._fetchers = fetchers
+        self._pool = Pool()
         self._block_readers: dict[int, BlockReader] = {}
         # Neighbouring lanes share a run, and so do the windows of a small source.
         self._whole_runs = SharedValues[FetchedRun](_RUNS_KEPT)
 
-    def load(self, source: TokenSource, visit: Visit, seq_len: int) -> WindowBuffer:
+    def load(self, source: TokenSource, visit: Visit) -> WindowBuffer:
         runs = list(self._for_each(partial(self._open, source), visit.window.parts))
-        return fill_buffer(source, visit, runs, seq_len, self._policy)
+        return fill_buffer(source, visit, runs, self._policy, self._pool)
 
     def _for_each(
         self, function: Callable[[Part], OpenRun | None], parts: tuple[Part, ...]

@@ -3,12 +3,18 @@
 from tokenstream.catalog.catalog import Run
 from tokenstream.catalog.containers.base import Check, Container, Extent
 from tokenstream.formats import compression, limits
+from tokenstream.runtime.memory import Pool
+from tokenstream.storage import Storage
 
 
 class Ranged(Container):
     """A plain tar, or a lone npz or npy file."""
 
     is_compressed = False
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(storage)
+        self._pool = Pool()
 
     def read_run(self, run: Run, check: Check) -> memoryview:
         return self._storage.read_view(
@@ -17,6 +23,7 @@ class Ranged(Container):
             check=check,
             cache_key=f"run-{run.checksum}",
             object_size=run.shard.entry["size"],
+            pool=self._pool,
         )
 
     def salvage_run(self, run: Run) -> bytes:

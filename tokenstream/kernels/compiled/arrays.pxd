@@ -54,3 +54,26 @@ cdef inline int64_t* integers(cnp.ndarray array, Py_ssize_t size) except NULL:
 
 cdef inline cnp.ndarray new_integers(cnp.npy_intp size):
     return cnp.PyArray_EMPTY(1, &size, cnp.NPY_INT64, 0)
+
+
+cdef inline void* cells(cnp.ndarray array) except NULL:
+    """The values of a contiguous array, of int64 or unsigned."""
+    if (
+        array is None
+        or not cnp.PyArray_NDIM(array)
+        or not cnp.PyArray_ISCARRAY_RO(array)
+        or not (cnp.PyArray_ISUNSIGNED(array) or is_int64(array))
+    ):
+        raise TypeError("a contiguous array of int64 or of unsigned integers is needed")
+    return cnp.PyArray_DATA(array)
+
+
+cdef inline Py_ssize_t count_below(
+    const int64_t* rising, Py_ssize_t size, int64_t value
+) noexcept nogil:
+    cdef Py_ssize_t low = 0, half
+    while size > 1:
+        half = size // 2
+        low += half * (rising[low + half - 1] < value)
+        size -= half
+    return low + (size > 0 and rising[low] < value)

@@ -24,6 +24,43 @@ def permutation(Py_ssize_t count, uint64_t seed):
     return order
 
 
+def shuffle_stretch(cnp.ndarray lengths, int64_t start, int64_t stop, uint64_t seed):
+    cdef Py_ssize_t document, first = 0, count = 0, total = len(lengths), piece = 0, place
+    cdef const int64_t* length = integers(lengths, total)
+    cdef int64_t at = 0, origin = 0, end = 0
+    cdef uint64_t bits = 0
+    for document in range(total):
+        bits |= length[document]
+    for document in range(0 if bits >> 48 else total):
+        if at <= start:
+            first, origin, count = document, at, 0
+        count += length[document] > 0
+        end = at = at + length[document]
+        if at >= stop or at >> 62:
+            break
+    if not 0 <= start < stop <= end:
+        raise ValueError("the stretch lies outside the documents")
+
+    cdef cnp.ndarray pieces = new_integers(3 * count), scratch = new_integers(4 * count + 1)
+    cdef int64_t* out = integers(pieces, 3 * count)
+    cdef int64_t* order = integers(scratch, 4 * count + 1)
+    cdef int64_t* place_of = order + count
+    cdef Py_ssize_t low = origin < start, free = max(0, count - low - (end > stop))
+    with nogil:
+        _permute(free, seed, order, order + 2 * count)
+        place_of[0], place_of[count - 1] = 0, count - 1
+        for place in range(free):
+            place_of[low + order[place]] = low + place
+        document, at = first, origin
+        while piece < count:
+            if length[document]:
+                place, piece = place_of[piece], piece + 1
+                out[place], out[count + place] = document, max(start - at, 0)
+                out[2 * count + place] = min(at + length[document], stop) - max(at, start)
+            document, at = document + 1, at + length[document]
+    return pieces[:count], pieces[count : 2 * count], pieces[2 * count :]
+
+
 cdef inline uint64_t _key(uint64_t seed, uint64_t item) noexcept nogil:
     cdef uint64_t key = (item + 1) * 0x9E3779B97F4A7C15ULL + seed
     key = (key ^ (key >> 30)) * 0xBF58476D1CE4E5B9ULL

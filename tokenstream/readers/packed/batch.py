@@ -6,31 +6,36 @@ from typing import Any
 
 import torch
 
+from tokenstream.kernels.twins.batch import IGNORED
 from tokenstream.tokens.buffer import Provenance
-
-IGNORED = -100
 
 
 class Trace:
     """Each row's source and sample keys, looked up only when asked for."""
 
-    def __init__(self, slices: Sequence[tuple[int, Provenance, int, int]] = ()) -> None:
-        """Each slice is a row's number, and the segments of a buffer that went into that row."""
-        self._spans = slices
+    def __init__(
+        self, slices: Sequence[tuple[Provenance, int, int]] = (), seq_len: int = 1
+    ) -> None:
+        """The slices are the stretches of buffers that fill the rows, one after another."""
+        self._slices = slices
+        self._seq_len = seq_len
         self._found: tuple[list[str | None], list[list[str]]] | None = None
 
     def look_up(self) -> tuple[list[str | None], list[list[str]]]:
         if self._found is None:
             names: dict[int, str | None] = {}
             keys: dict[int, list[str]] = {}
-            for row, provenance, first, last in self._spans:
+            filled = 0
+            for provenance, start, stop in self._slices:
+                row = filled // self._seq_len
+                filled += stop - start
                 names[row] = names.get(row) or provenance.name
-                keys.setdefault(row, []).extend(provenance.keys(first, last))
+                keys.setdefault(row, []).extend(provenance.keys(start, stop))
             self._found = list(names.values()), list(keys.values())
         return self._found
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_spans": (), "_found": self.look_up()}
+        return {"_slices": (), "_found": self.look_up()}
 
 
 # Lightning's precision plugins keep a dataclass's fields, and DDP rebuilds only real dicts.

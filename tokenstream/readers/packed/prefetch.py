@@ -32,7 +32,7 @@ _SMALL_WINDOW = 2 << 20
 
 _BYTES_AHEAD = 54 << 20  # over all lanes
 _MOST_WINDOWS_AHEAD = 4  # of one lane
-_MANY_BYTES_HELD = 128 << 20  # From here on, a lane lets go of what it has delivered.
+_MANY_BYTES_HELD = 400 << 20  # From here on, a lane lets go of what it has delivered.
 _ROWS_DEALT_AT_ONCE = 2048
 
 
@@ -40,7 +40,7 @@ class Buffers:
     """Loads windows on threads, each once however many lanes meet in it."""
 
     def __init__(
-        self, sources: Iterable[TokenSource], seq_len: int, policy: SkipPolicy, threads: int | None
+        self, sources: Iterable[TokenSource], policy: SkipPolicy, threads: int | None
     ) -> None:
         remote = [source for source in sources if source.is_remote]
         default = _REMOTE_THREADS if remote else min(usable_cores(), _LOCAL_THREADS)
@@ -50,22 +50,14 @@ class Buffers:
         self.spare_thread = ThreadPool(1, "fill")
         self._fetchers = ThreadPool(_REMOTE_REQUESTS, "fetch") if remote else None
         self._loader = WindowLoader(policy, self._fetchers)
-        self._seq_len = seq_len
         self._buffers = SharedValues[WindowBuffer]()
         self.indexes = self._loader.indexes
         self.preloaded: dict[object, WindowBuffer] = {}
         self.delivered: list[BufferSlice] = []
 
-    def key_of(self, stop: Stop) -> object:
-        # Lanes whose rows begin at different places in a window cut it differently.
-        return stop.key, stop.visit.origin % self._seq_len
-
     def load(self, stop: Stop) -> WindowBuffer:
-        key, load = (
-            self.key_of(stop),
-            partial(self._loader.load, stop.source, stop.visit, self._seq_len),
-        )
-        buffer = self._buffers.get(key, lambda: self.preloaded.pop(key, None) or load())
+        load = partial(self._loader.load, stop.source, stop.visit)
+        buffer = self._buffers.get(stop.key, lambda: self.preloaded.pop(stop.key, None) or load())
         return buffer if buffer.is_whole else load()
 
     def release_delivered(self) -> None:

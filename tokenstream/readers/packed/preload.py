@@ -43,7 +43,7 @@ class Preloader:
         with suppress(TokenstreamError):  # The next epoch meets it again, and reports it.
             for stop in stops() if self._wait_for_room() else ():
                 buffer = self._buffers.load(stop)
-                self._into[self._buffers.key_of(stop)] = buffer
+                self._into[stop.key] = buffer
                 size += buffer.size
                 if size > _MOST_BYTES or not self._wait_for_room():
                     return

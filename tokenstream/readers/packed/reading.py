@@ -11,7 +11,7 @@ from tokenstream.readers.packed.options import PackedOptions
 from tokenstream.readers.packed.phases import Phase
 from tokenstream.readers.packed.prefetch import Buffers, BufferSlice, Prefetcher
 from tokenstream.readers.packed.preload import LAST_STEPS, Preloader
-from tokenstream.tokens.buffer import blank_contents, cut_into_rows
+from tokenstream.tokens.buffer import blank_buffer
 from tokenstream.tokens.legs import Stop
 
 
@@ -24,9 +24,9 @@ def read_batches(
     """`next_phase` gives the first of the next epoch."""
     seq_len = options.rows.seq_len
     sources = [member.source for phase in phases for member in phase.members]
-    assembler = Assembler(steps.batch_size, seq_len, options.pad_id, options.counters)
-    blank = cut_into_rows(blank_contents(sources[0], seq_len), None, 0, seq_len)
-    buffers = Buffers(sources, seq_len, options.policy, options.threads)
+    assembler = Assembler(steps.batch_size, sources[0].token_shape, options)
+    blank = blank_buffer(sources[0], seq_len)
+    buffers = Buffers(sources, options.policy, options.threads)
     buffers.preloaded.update(options.preloaded)
     options.preloaded.clear()
 
@@ -40,7 +40,7 @@ def read_batches(
         rows = chain(_rows(phases, steps, buffers), repeat([(blank, 0, seq_len)]))
         preloads_at = max(0, len(steps) - LAST_STEPS) if steps.goes_on else None
         for step in range(len(steps)):
-            batch = assembler.batch(list(islice(rows, steps.batch_size)))
+            batch = assembler.batch(list(chain.from_iterable(islice(rows, steps.batch_size))))
             buffers.release_delivered()
             if step == preloads_at:
                 preloader.start(next_stops)

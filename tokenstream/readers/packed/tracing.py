@@ -37,7 +37,7 @@ def _trace(phase: Phase, rows: Any, indexes: RunIndexes) -> Iterator[list[dict[s
         for stop in routes[source].stops(lane, tokens):
             if stop.key not in arranged:
                 runs = [indexes.get(stop.source, part.run) for part in stop.visit.window.parts]
-                lengths = [run.documents.length for run in runs]
+                lengths = [run.lengths for run in runs]
                 arranged[stop.key] = stop.visit.plan.arrange(stop.visit.window, lengths)
             row += _pieces(stop, arranged[stop.key], indexes)
         yield row
@@ -48,16 +48,16 @@ def _pieces(stop: Stop, pieces: Pieces, indexes: RunIndexes) -> Iterator[dict[st
     ends = visit.origin + np.cumsum(pieces.length)
     starts = ends - pieces.length
     runs = [indexes.get(source, part.run) for part in visit.window.parts]
-    firsts = np.cumsum([0, *(len(run.documents.length) for run in runs)])
+    firsts = np.cumsum([0, *(len(run.lengths) for run in runs)])
     is_inside = (ends > visit.start) & (starts < visit.stop)
     for at in np.flatnonzero(is_inside & (pieces.document >= 0)).tolist():
         part = int(np.searchsorted(firsts, pieces.document[at], "right")) - 1
-        sample = runs[part].documents.arrays.sample[pieces.document[at] - firsts[part]]
+        document = int(pieces.document[at] - firsts[part])
         low, high = max(int(starts[at]), visit.start), min(int(ends[at]), visit.stop)
-        if not runs[part].excluded[sample]:
+        if not runs[part].excluded[document]:
             yield {
                 "source": source.name,
-                "key": runs[part].table.keys[sample],
+                "key": runs[part].key_of(document),
                 "start": int(pieces.start[at]) + low - int(starts[at]),
                 "length": high - low,
             }

@@ -1,0 +1,53 @@
+"""A run's keys as one text, which takes a fifth of the memory that a list of them does."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenstream.formats.index.table import RunTable
+
+_SEPARATOR = b'","'  # as in a table's JSON, so that its text can be used as it is
+
+
+class Keys:
+    """By the number of the sample."""
+
+    def __init__(self, text: memoryview, starts: NDArray[Any], first: int = 0) -> None:
+        """`starts` has one entry more than there are keys. `text` begins at the first."""
+        self._text = text
+        self._starts = starts
+        self._first = first
+
+    @classmethod
+    def of(cls, table: RunTable) -> "Keys":
+        text = table._columns["keys"]
+        quotes = np.flatnonzero(text == ord('"'))
+        is_plain = (
+            len(quotes) == 2 * table.sample_count
+            and (quotes[2::2] - quotes[1:-1:2] == len(_SEPARATOR) - 1).all()
+            and text.max() < 128
+            and not (text == ord("\\")).any()
+        )
+        if is_plain:
+            starts = np.append(quotes[::2] + 1, quotes[-1] + len(_SEPARATOR))
+            return cls(text[starts[0] :].data, _narrow(starts))
+        keys = [key.encode(errors="surrogatepass") for key in table.keys]
+        starts = np.cumsum([0, *(len(key) + len(_SEPARATOR) for key in keys)])
+        return cls(memoryview(_SEPARATOR.join(keys)), _narrow(starts))
+
+    def between(self, first: int, stop: int) -> "Keys":
+        """A copy of some, which keeps neither the rest nor their table in memory."""
+        starts = self._starts[first - self._first : stop - self._first + 1].copy()
+        origin = self._starts.item(0)
+        text = self._text[starts.item(0) - origin : starts.item(-1) - origin]
+        return Keys(memoryview(text.tobytes()), starts, first)
+
+    def __getitem__(self, sample: int) -> str:
+        origin, at = self._starts.item(0), sample - self._first
+        start, stop = self._starts.item(at), self._starts.item(at + 1) - len(_SEPARATOR)
+        return str(self._text[start - origin : stop - origin], errors="surrogatepass")
+
+
+def _narrow(starts: NDArray[Any]) -> NDArray[Any]:
+    return starts.astype(np.min_scalar_type(starts[-1]))

@@ -1,0 +1,192 @@
+cimport numpy as cnp
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint16_t, uint32_t
+from libc.stdlib cimport free, malloc
+
+from tokenstream.kernels.compiled.arrays cimport cells, count_below, integers
+
+cnp.import_array()
+
+cdef enum:
+    IGNORED = -100
+    KINDS_OF_PADDING = 4
+    STORED_PADDING = -2
+
+ctypedef fused Token:
+    uint8_t
+    uint16_t
+    uint32_t
+    int64_t
+
+cdef struct Slice:
+    const void* tokens
+    Py_ssize_t width
+    const uint8_t* mask
+    const int64_t* edges
+    const int64_t* codes
+    int64_t start
+    int64_t stop
+    Py_ssize_t first  # of its segments
+    Py_ssize_t last
+
+cdef struct Batch:
+    int64_t* ids
+    int64_t* labels
+    int64_t* positions
+    int32_t* edges
+    Py_ssize_t codebooks
+    Py_ssize_t seq_len
+    int64_t pad_id
+    int64_t filled
+    int64_t longest
+    int64_t targets
+    int64_t padding[KINDS_OF_PADDING]
+
+
+def assemble(slices, cnp.ndarray out not None, Py_ssize_t seq_len, int64_t pad_id):
+    cdef Batch batch
+    cdef cnp.npy_intp edge_count = 1
+    cdef Py_ssize_t number, count = len(slices), size, filled = 0
+    cdef cnp.ndarray edges
+    cdef bint is_sound = True
+    if cnp.PyArray_NDIM(out) != 3 or out.shape[0] % 2 == 0 or out.shape[2] != seq_len:
+        raise ValueError("the batch has the wrong shape")
+    batch.codebooks, size = out.shape[0] // 2, out.shape[1] * seq_len
+    if not batch.codebooks or not 0 < size <= INT32_MAX:
+        raise ValueError("the batch has the wrong shape")
+    batch.ids = integers(out, cnp.PyArray_SIZE(out))
+    batch.labels = batch.ids + batch.codebooks * size
+    batch.positions = batch.labels + batch.codebooks * size
+    batch.seq_len, batch.pad_id = seq_len, pad_id
+    batch.filled = batch.longest = batch.targets = 0
+    batch.padding = [0, 0, 0, 0]
+
+    cdef Slice* taken = <Slice*>malloc((count + 1) * sizeof(Slice))
+    if not taken:
+        raise MemoryError
+    try:
+        for number in range(count):
+            buffer, start, stop = slices[number]
+            taken[number] = _slice(buffer, start, stop, batch.codebooks)
+            if filled % seq_len + taken[number].stop - taken[number].start > seq_len:
+                raise ValueError("a slice crosses the end of a row")
+            filled += taken[number].stop - taken[number].start
+            edge_count += taken[number].last - taken[number].first
+        if filled != size:
+            raise ValueError("the slices do not fill the batch")
+        edges = cnp.PyArray_EMPTY(1, &edge_count, cnp.NPY_INT32, 0)
+        batch.edges = <int32_t*>cnp.PyArray_DATA(edges)
+        with nogil:
+            for number in range(count):
+                is_sound = is_sound and _append(&batch, &taken[number])
+            batch.edges[0] = size
+    finally:
+        free(taken)
+    if not is_sound:
+        raise ValueError("a segment is malformed")
+    padding = (batch.padding[0], batch.padding[1], batch.padding[2], batch.padding[3])
+    return edges, batch.longest, batch.targets, padding
+
+
+cdef Slice _slice(buffer, int64_t start, int64_t stop, Py_ssize_t codebooks) except *:
+    cdef cnp.ndarray tokens = buffer.tokens, mask = buffer.mask
+    cdef cnp.ndarray edges = buffer.edges, codes = buffer.codes
+    cdef Py_ssize_t segments = len(codes)
+    cdef Slice taken
+    taken.tokens, taken.width = cells(tokens), cnp.PyArray_ITEMSIZE(tokens)
+    taken.mask = NULL if mask is None else <uint8_t*>cells(mask)
+    taken.codes, taken.edges = integers(codes, segments), integers(edges, segments + 1)
+    if not (
+        cnp.PyArray_SIZE(tokens) == tokens.shape[0] * codebooks
+        and (mask is None or cnp.PyArray_NBYTES(mask) == cnp.PyArray_SIZE(tokens))
+        and 0 <= start < stop <= tokens.shape[0]
+        and taken.edges[0] <= start
+        and stop <= taken.edges[segments]
+    ):
+        raise ValueError("a slice lies outside its buffer")
+    taken.start, taken.stop = start, stop
+    taken.first = count_below(taken.edges, segments + 1, start + 1) - 1
+    taken.last = count_below(taken.edges, segments + 1, stop)
+    if not 0 <= taken.first < taken.last <= segments:
+        raise ValueError("a segment is malformed")
+    return taken
+
+
+cdef bint _append(Batch* batch, const Slice* taken) noexcept nogil:
+    cdef int64_t start = taken.start, stop, code, place
+    cdef int64_t* positions
+    cdef Py_ssize_t segment
+    for segment in range(taken.first, taken.last):
+        stop = taken.stop if segment + 1 == taken.last else taken.edges[segment + 1]
+        code = taken.codes[segment]
+        if not start < stop <= taken.stop or code < -KINDS_OF_PADDING:
+            return False
+        if taken.width == 1:
+            _write(batch, <const uint8_t*>taken.tokens, taken.mask, start, stop - start, code)
+        elif taken.width == 2:
+            _write(batch, <const uint16_t*>taken.tokens, taken.mask, start, stop - start, code)
+        elif taken.width == 4:
+            _write(batch, <const uint32_t*>taken.tokens, taken.mask, start, stop - start, code)
+        else:
+            _write(batch, <const int64_t*>taken.tokens, taken.mask, start, stop - start, code)
+        positions = batch.positions + batch.filled
+        for place in range(stop - start):
+            positions[place] = place
+        if code < 0:
+            batch.padding[-1 - code] += stop - start
+        batch.longest = max(batch.longest, stop - start)
+        batch.edges[0] = batch.filled
+        batch.edges += 1
+        batch.filled += stop - start
+        start = stop
+    return True
+
+
+cdef inline void _write(
+    Batch* batch, const Token* tokens, const uint8_t* mask, int64_t start, int64_t size, int64_t code
+) noexcept nogil:
+    """One segment's ids and labels."""
+    cdef Py_ssize_t codebook, first, target, step = batch.codebooks
+    cdef int64_t place, row = batch.filled // batch.seq_len, pad_id = batch.pad_id
+    cdef int64_t* ids
+    cdef int64_t* labels
+    for codebook in range(step):
+        first = start * step + codebook
+        target = (row * (step - 1) + codebook) * batch.seq_len + batch.filled
+        ids, labels = batch.ids + target, batch.labels + target
+        if code == STORED_PADDING:
+            for place in range(size):
+                ids[place], labels[place] = tokens[first + place * step], IGNORED
+        elif code < 0:
+            for place in range(size):
+                ids[place], labels[place] = pad_id, IGNORED
+        elif step == 1:  # With a constant step, the compiler makes vector code.
+            batch.targets += _widen(tokens, mask, first, 1, size, ids, labels)
+        else:
+            batch.targets += _widen(tokens, mask, first, step, size, ids, labels)
+
+
+cdef inline int64_t _widen(
+    const Token* tokens,
+    const uint8_t* mask,
+    Py_ssize_t first,
+    Py_ssize_t step,
+    int64_t size,
+    int64_t* ids,
+    int64_t* labels,
+) noexcept nogil:
+    """Returns how many labels carry loss."""
+    cdef int64_t place, token, keep
+    cdef uint32_t targets = size - 1
+    if mask:
+        targets = 0
+        for place in range(size):
+            token, keep = tokens[first + place * step], -(mask[first + place * step] != 0)
+            ids[place], labels[place] = token, (token & keep) | (<int64_t>IGNORED & ~keep)
+        for place in range(1, size):
+            targets += mask[first + place * step] != 0
+    else:
+        for place in range(size):
+            token = tokens[first + place * step]
+            ids[place], labels[place] = token, token
+    labels[0] = IGNORED
+    return targets

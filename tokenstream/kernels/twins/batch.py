@@ -1,0 +1,86 @@
+"""From stretches of buffers to the arrays of a batch."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+IGNORED = -100
+KINDS_OF_PADDING = 4  # Their codes are -1 to -4.
+STORED_PADDING = -2  # the one kind that keeps its ids
+
+
+class Buffer(Protocol):
+    tokens: NDArray[Any]  # [positions] or [positions, codebooks]; unsigned or int64
+    mask: NDArray[np.uint8] | None  # of the same shape
+    edges: Integers  # where each segment begins, and then the end
+    codes: Integers  # of each segment: below 0 for padding
+
+
+def assemble(
+    slices: Sequence[tuple[Buffer, int, int]], out: Integers, seq_len: int, pad_id: int
+) -> tuple[NDArray[np.int32], int, int, tuple[int, ...]]:
+    """Join the slices, none of which crosses a row's end, into `out`.
+
+    `out` is [2 * codebooks + 1, rows, seq_len] in size. In its memory lie the ids and the labels,
+    each as [rows, codebooks, seq_len], and then the positions.
+
+    Returns the segments' edges in the batch, the longest segment, the number of labels that carry
+    loss, and the positions of each kind of padding.
+    """
+    codebooks, size = len(out) // 2, out.shape[1] * seq_len
+    if out.shape != (2 * codebooks + 1, out.shape[1], seq_len) or not codebooks or not size:
+        raise ValueError("the batch has the wrong shape")
+    tokens, learned, cuts, kinds, filled = [], [], [], [], 0
+    for buffer, start, stop in slices:
+        first, last = _segments(buffer, start, stop, codebooks)
+        if filled % seq_len + stop - start > seq_len:
+            raise ValueError("a slice crosses the end of a row")
+        tokens.append(buffer.tokens[start:stop].reshape(-1, codebooks).astype(np.int64))
+        mask = np.ones_like(tokens[-1], bool) if buffer.mask is None else buffer.mask[start:stop]
+        learned.append(mask.reshape(-1, codebooks))
+        cuts.append(np.maximum(buffer.edges[first:last], start) + (filled - start))
+        kinds.append(buffer.codes[first:last])
+        filled += stop - start
+    if filled != size:
+        raise ValueError("the slices do not fill the batch")
+    edges, codes = np.append(np.concatenate(cuts), size), np.concatenate(kinds)
+    lengths = np.diff(edges)
+    if lengths.min() <= 0 or codes.min() < -KINDS_OF_PADDING:
+        raise ValueError("a segment is malformed")
+
+    ids = np.concatenate(tokens)
+    labels = np.where(np.concatenate(learned), ids, IGNORED)
+    labels[edges[:-1]] = IGNORED
+    padding = [0] * KINDS_OF_PADDING
+    for segment in np.flatnonzero(codes < 0).tolist():
+        start, stop = edges[segment : segment + 2].tolist()
+        labels[start:stop] = IGNORED
+        if codes[segment] != STORED_PADDING:
+            ids[start:stop] = pad_id
+        padding[-1 - codes[segment]] += stop - start
+    for values, place in ((ids, out[:codebooks]), (labels, out[codebooks:-1])):
+        by_row = values.reshape(-1, seq_len, codebooks).transpose(0, 2, 1)
+        place.reshape(by_row.shape)[...] = by_row
+    out[-1].reshape(-1)[...] = np.arange(size) - edges[:-1].repeat(lengths)
+    targets = int(np.count_nonzero(labels != IGNORED))
+    return edges.astype(np.int32), int(lengths.max()), targets, tuple(padding)
+
+
+def _segments(buffer: Buffer, start: int, stop: int, codebooks: int) -> tuple[int, int]:
+    tokens, edges = buffer.tokens, buffer.edges
+    is_sound = (
+        len(edges) == len(buffer.codes) + 1
+        and tokens.size == len(tokens) * codebooks
+        and (buffer.mask is None or buffer.mask.size == tokens.size)
+        and 0 <= start < stop <= len(tokens)
+        and edges[0] <= start
+        and stop <= edges[-1]
+    )
+    if not is_sound:
+        raise ValueError("a slice lies outside its buffer")
+    first, last = edges.searchsorted([start + 1, stop]).tolist()
+    return first - 1, last
