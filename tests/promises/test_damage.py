@@ -90,7 +90,7 @@ def test_a_changed_manifest_is_refused_and_a_reformatted_one_is_not(corpus):
 
 @pytest.mark.parametrize(
     ("module", "constant"),
-    [("manifest", "VERSION"), ("builder", "VERSION"), ("table", "PLAIN_VERSION")],
+    [("manifest", "VERSION"), ("builder", "VERSION"), ("encoding", "PLAIN_VERSION")],
 )
 def test_a_newer_format_is_refused_by_name(tmp_path, monkeypatch, module, constant):
     with monkeypatch.context() as future:

@@ -11,7 +11,7 @@ from tests.support import GOLDEN
 from tokenstream.catalog import blocks, catalog
 from tokenstream.formats import compression
 from tokenstream.formats.index import table
-from tokenstream.plan import strata
+from tokenstream.plan import allocation, strata
 from tokenstream.tokens import source
 from tokenstream.writers import framing
 
@@ -65,7 +65,8 @@ def test_it_is_decoded_about_once(tmp_path, monkeypatch, decoded, order, is_slic
 
 
 @pytest.mark.parametrize("format", ["tar", "tar.zst"])
-def test_one_rank_fetches_only_its_own_slices(tmp_path, format):
+def test_one_rank_fetches_only_its_own_slices(tmp_path, monkeypatch, format):
+    monkeypatch.setattr(allocation, "_FEWEST_ROWS_IN_A_LANE", 100)  # a lane for each rank
     options = {"order": 2, "rank": 1, "world_size": 8}
     loader = ts.DataLoader(ts.PackedDataset(write(tmp_path, format=format), seq_len=100, **options))
     list(loader)

@@ -21,7 +21,7 @@ class Keys:
 
     @classmethod
     def of(cls, table: RunTable) -> "Keys":
-        text = table._columns["keys"]
+        text = table.keys_json
         quotes = np.flatnonzero(text == ord('"'))
         is_plain = (
             len(quotes) == 2 * table.sample_count

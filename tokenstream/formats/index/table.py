@@ -94,15 +94,6 @@ class RunTable:
         """The text that `keys` parses. It is not checked until then."""
         return self._columns["keys"].view(np.uint8)
 
-    def keys_between(self, start: int, stop: int) -> list[str]:
-        """`keys[start:stop]`, in a fraction of the time where no key has an escape."""
-        text = self._columns["keys"].tobytes()
-        if text.startswith(b'["') and text.endswith(b'"]') and text.isascii() and b"\\" not in text:
-            keys = text[2:-2].decode().split('","')
-            if len(keys) == self.sample_count:
-                return keys[start:stop]
-        return self.keys[start:stop]
-
     @property
     def size(self) -> int:
         """About its bytes in memory, before anything has been looked up in it."""
