@@ -1,6 +1,7 @@
 """tokenstream beside its peers: long and short documents, from disk and from delayed MinIO."""
 
 import argparse
+import itertools
 import json
 import statistics
 import sys
@@ -16,7 +17,7 @@ from tests.support import daemons
 from tokenstream import kernels
 
 CHECK_DOCUMENTS = 4096  # Zephon leaves out what does not fill its last group of 1,024.
-MEASURES = ["check", "write", "read", "memory"]
+MEASURES = ["check", "write", "read"]
 
 
 class Bench:
@@ -67,7 +68,6 @@ class Bench:
                 "scaled": any(run["tokens"] < store.tokens for run in done),
             }
             for format, done in runs.items()
-            if done
         }
 
     def time_zstd(self, store: Store) -> list[float]:
@@ -75,15 +75,19 @@ class Bench:
         runs = [self.own.call("decompress", url=url) for _ in range(self.options.repeats)]
         return [store.tokens / run["seconds"] / 1e6 for run in runs]
 
-    def time_loaders(self, store: Store, server: daemons.S3Server | None) -> dict[str, dict]:
-        storage = "minio" if server else "disk"
-        case = f"{store.documents}/{storage}"
-        contenders = {key: c for key, c in self.contenders.items() if storage in c.storage}
+    def prepare(self, store: Store, server: daemons.S3Server | None) -> dict[str, tuple]:
+        """The URL of each format, on the server or else on disk, and the tokens that it holds."""
         written = {}
-        for format in _formats(contenders):
+        for format in _formats(self._on("minio" if server else "disk")):
             found = (store.written if server else store.ready)(self._runner(format), format)
             url = bucket.uploaded(server, found["url"]) if server else found["url"]
             written[format] = url, found["tokens"]
+        return written
+
+    def time_loaders(self, store: Store, server: daemons.S3Server | None) -> dict[str, dict]:
+        storage = "minio" if server else "disk"
+        case, contenders = f"{store.documents}/{storage}", self._on(storage)
+        written = self.prepare(store, server)
 
         def run(key: str, setup: Setup, whole: bool, **more) -> dict | None:
             url, stored = written[setup.format]
@@ -100,8 +104,8 @@ class Bench:
                 raise Failed(f"{setup} gave {result['tokens']:,} of {stored:,} tokens")
             return _whole_epoch(result, stored, store.tokens)
 
-        results, watch = {}, "memory" in self.options.measure
-        for key, contender in contenders.items() if self.options.repeats else ():
+        results, watch = {}, not self.options.no_memory
+        for key, contender in contenders.items():
             best, trials = contender.setups[0], {}
             if watch or len(contender.setups) > 1:
                 say(f"Trying {contender.title} on {case}")
@@ -136,6 +140,9 @@ class Bench:
             **more,
         )
 
+    def _on(self, storage: str) -> dict[str, Contender]:
+        return {key: c for key, c in self.contenders.items() if storage in c.storage}
+
     def _runner(self, format: str) -> Runner:
         return self.own if format in OWN_FORMATS else self.peers
 
@@ -163,7 +170,7 @@ def measure(options: argparse.Namespace, contenders: dict[str, Contender]) -> di
     with ExitStack() as stack:
         scratch = options.scratch = stack.enter_context(environment.scratch_folder(options.folder))
         parent, variables = options.corpus or scratch, environment.offline_variables(scratch)
-        storages = options.storage if {"read", "memory"} & set(options.measure) else []
+        storages = options.storage if "read" in options.measure else []
         peers = server = None
         if "minio" in storages:
             if not daemons.find_program("minio"):
@@ -177,6 +184,12 @@ def measure(options: argparse.Namespace, contenders: dict[str, Contender]) -> di
                 Runner("benchmarks.peer_loaders", scratch, python, variables)
             )
         bench = Bench(options, contenders, own, peers)
+        stores = [Store(parent, options.tokens, documents) for documents in options.documents]
+        servers = {storage: server if storage == "minio" else None for storage in storages}
+        if options.prepare:
+            for store, place in itertools.product(stores, servers.values()):
+                bench.prepare(store, place)
+            return {}
         results = {
             "hardware": hardware(),
             "compiled": kernels.ARE_COMPILED,
@@ -188,12 +201,12 @@ def measure(options: argparse.Namespace, contenders: dict[str, Contender]) -> di
             "zstd": {},
             "loaders": {},
         }
-        for documents in options.documents:
-            store = Store(parent, options.tokens, documents)
+        for store in stores:
+            documents = store.documents
             if "write" in options.measure:
                 results["writers"][documents] = bench.time_writers(store)
-            for storage in storages:
-                if loaders := bench.time_loaders(store, server if storage == "minio" else None):
+            for storage, place in servers.items():
+                if loaders := bench.time_loaders(store, place):
                     results["loaders"][f"{documents}/{storage}"] = loaders
             if "disk" in storages and "tar.zst" in _formats(contenders):
                 results["zstd"][documents] = bench.time_zstd(store)
@@ -212,13 +225,21 @@ def main() -> None:
     )
     for flag, choices in (("--storage", ["disk", "minio"]), ("--measure", MEASURES)):
         parser.add_argument(flag, nargs="+", choices=choices, default=choices, help="a subset")
+    parser.add_argument("--no-memory", action="store_true", help="spare the pass that measures it")
+    parser.add_argument(
+        "--prepare", action="store_true", help="only write and upload the data, for --corpus"
+    )
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     options = parser.parse_args()
     try:
         contenders = dict(map(choose, options.only))
     except ValueError as error:
         parser.error(str(error))
+    if options.prepare and not options.corpus:
+        parser.error("--prepare needs --corpus, or the data would be removed at once")
     results = measure(options, contenders)
+    if options.prepare:
+        return
     if options.json:
         options.json.write_text(json.dumps(results, indent=1) + "\n")
     peers_report.print_results(results)

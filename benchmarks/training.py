@@ -57,6 +57,7 @@ def _stops(pid: int) -> bool:
 
 def _run_arm(make_batches: Batches, steps: int, turn: int, folder: Path) -> None:
     folder.mkdir()
+    torch.set_num_threads(1)
     os.environ["TOKENSTREAM_CACHE"] = str(folder / "cache")
     weights = torch.eye(32)
     _step(weights, torch.zeros(TRAINING_BATCH_SIZE, SEQ_LEN, dtype=torch.int64))  # torch's start-up

@@ -1,23 +1,97 @@
+import json
 import subprocess
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
+import torch
 
-from benchmarks import corpus, plain
+from benchmarks import chart, corpus, peers_report, plain, training
+from benchmarks.contenders import Setup, choose
 from benchmarks.isolation import ROOT
 
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
-def test_the_core_benchmark_runs_and_judges_every_target(tmp_path):
-    sizes = ["--tokens", "200000", "--memory-tokens", "200000", "--repeats", "1"]
-    command = [sys.executable, "-m", "benchmarks.core", *sizes, "--folder", tmp_path]
-    printed = subprocess.run(
-        command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
-    verdicts = [line for line in printed.splitlines() if line.endswith(("met |", "missed** |"))]
-    assert len(verdicts) == 2 + 12 + 8 + 2 + 4  # write, read, training, codec, memory
-    assert not list(tmp_path.iterdir())
+
+def run(module, *arguments):
+    command = [sys.executable, "-m", f"benchmarks.{module}", *arguments]
+    sizes = ["--tokens", "200000", "--repeats", "1", "--documents", "long"]
+    done = subprocess.run([*command, *sizes], cwd=ROOT, capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+    lines = done.stdout.splitlines()
+    return [line for line in lines if line.endswith(("met |", "missed** |"))], done.stderr
+
+
+@on_linux
+def test_the_core_benchmark_judges_every_target_and_the_peers_reuse_its_data(tmp_path):
+    folders = ["--folder", tmp_path / "scratch", "--corpus", tmp_path / "kept"]
+    verdicts, _ = run("core", "--memory-tokens", "200000", *folders)
+    assert len(verdicts) == 1 + 6 + 4 + 2 + 4  # write, read, training, codec, memory
+
+    only = ["--only", "order-2", "tar-order-1", "plain", "--storage", "disk", "--measure", "read"]
+    verdicts, said = run("peers", *only, *folders, "--json", tmp_path / "peers.json")
+    assert len(verdicts) == 2
+    assert [line.rpartition("/")[2] for line in said.splitlines() if "Writing" in line] == ["tar"]
+    assert not list((tmp_path / "scratch").iterdir())
+    drawn = chart.draw(json.loads((tmp_path / "peers.json").read_text()), "long/disk")
+    assert drawn.count("✓") == 5 + 5 + 4
+
+
+def test_each_target_is_held_against_the_right_peer_round_by_round():
+    speeds = {
+        "order-2": [300, 100, 400],
+        "tar-order-2": [450, 450, 450],
+        "plain": [5, 5, 5],
+        "memmap": [900, 900, 900],
+        "litdata-tokens": [150, 200, 100],
+        "datasets": [100, 100, 100],
+        "zephon": [10, 10, 10],
+    }
+    disk = {key: {"runs": [{"rate": rate} for rate in rates]} for key, rates in speeds.items()}
+    minio = {key: disk[key] for key in ("order-2", "litdata-tokens", "datasets")}
+    results = {"loaders": {"long/disk": disk, "long/minio": minio}, "writers": {}}
+    assert [target.row()[1:] for target in peers_report.targets(results)] == [
+        ["60 (20 to 80)", "at least 60", "met"],
+        ["3 (1 to 4)", "at least 3", "met"],
+        ["2 (0.5 to 4)", "at least 1", "met"],
+        ["3 (2.25 to 4.5)", "at least 1.5", "met"],
+        ["2 (0.5 to 4)", "at least 1.25", "met"],
+    ]
+
+
+def test_single_setups_can_be_named():
+    assert len(choose("datasets")[1].setups) == 4
+    assert choose("datasets:arrow:0")[1].setups == [Setup("datasets-mapped", "arrow", 0)]
+    with pytest.raises(ValueError, match="Choose from: 0, 2, arrow, parquet"):
+        choose("datasets:tar")
+
+
+@on_linux
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_loaders_threads_run_only_during_its_own_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "_TURN", 2)
+    monkeypatch.setattr(training, "_step", lambda weights, ids: time.sleep(0.01))
+    log = tmp_path / "log"
+
+    def loader(mark):
+        def note():
+            with log.open("ab", buffering=0) as file:
+                while True:
+                    file.write(mark)
+                    time.sleep(0.001)
+
+        threading.Thread(target=note, daemon=True).start()
+        while mark not in (log.read_bytes() if log.exists() else b""):
+            time.sleep(0.001)
+        while True:
+            yield {"input_ids": torch.zeros(1)}
+
+    arms = training.time_steps({"a": lambda: loader(b"a"), "b": lambda: loader(b"b")}, 6)["arms"]
+    assert [len(arm["seconds"]) for arm in arms.values()] == [3, 6, 6, 3]
+    marks = log.read_bytes()
+    assert 1 <= marks.count(b"ab") <= 3
 
 
 def test_the_plain_loop_does_the_whole_work(tmp_path):
@@ -38,3 +112,9 @@ def test_the_corpus_has_the_stated_shape(documents, median):
     assert np.median(made.lengths) == pytest.approx(median, rel=0.1)
     counts = np.bincount(made.tokens)
     assert counts[0] / counts[9] == pytest.approx(10**1.05, rel=0.05)
+
+
+def test_a_loss_mask_has_a_prompt_and_then_an_answer():
+    mask = corpus.loss_mask(100, np.random.default_rng(0))
+    assert 10 <= (prompt := mask.argmax()) <= 70
+    assert mask[prompt:].all()
