@@ -89,13 +89,13 @@ def test_a_changed_manifest_is_refused_and_a_reformatted_one_is_not(corpus):
 
 
 @pytest.mark.parametrize(
-    ("module", "constant"),
-    [("manifest", "VERSION"), ("builder", "VERSION"), ("encoding", "PLAIN_VERSION")],
+    "constants",
+    [["manifest.VERSION"], ["builder.VERSION"], ["encoding.PLAIN_VERSION", "table.VERSION"]],
 )
-def test_a_newer_format_is_refused_by_name(tmp_path, monkeypatch, module, constant):
+def test_a_newer_format_is_refused_by_name(tmp_path, monkeypatch, constants):
     with monkeypatch.context() as future:
-        future.setattr(f"tokenstream.formats.index.{module}.{constant}", 3)
-        future.setattr(f"tokenstream.formats.index.{module}.VERSION", 3)
+        for constant in constants:
+            future.setattr(f"tokenstream.formats.index.{constant}", 3)
         write(tmp_path, random_documents(3))
     with pytest.raises(ts.VersionError, match=r"(manifest|index) .*version 3.*Upgrade"):
         list(ts.PackedDataset(tmp_path, seq_len=8, packing="best_fit"))
