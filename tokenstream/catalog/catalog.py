@@ -174,11 +174,15 @@ def scan_files(
 
 def suited_to(items: Sequence[Shard | FileInfo], fan_out: FanOut) -> FanOut:
     """`fan_out`, without new processes where they would not see the files, or would not pay."""
-    in_memory = any(urls.protocol(item.url) == "memory" for item in items)
     is_small = sum(map(stored_size, items)) < _WORTH_PROCESSES and len(items) < _MANY_FILES
-    if in_memory or (is_small and fan_out.workers is None):
+    if are_in_memory(items) or (is_small and fan_out.workers is None):
         return fan_out.without_local_processes()
     return fan_out
+
+
+def are_in_memory(items: Sequence[Shard | FileInfo]) -> bool:
+    """Whether other processes cannot see some of them."""
+    return any(urls.protocol(item.url) == "memory" for item in items)
 
 
 def _scan_or_damage(

@@ -1,8 +1,9 @@
 """Which samples a source keeps: conditions on their metadata, and splits by hash."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from tokenstream.formats import layouts
 
 Scalar = str | int | float | bool | None
 
+_SCALARS = (str, int, float, NoneType)
+_NUMBERS = (int, float)
 _log = logging.getLogger("tokenstream")
 
 
@@ -24,7 +27,7 @@ class Between(NamedTuple):
 
     def __contains__(self, value: object) -> bool:
         return (
-            isinstance(value, int | float)
+            isinstance(value, _NUMBERS)
             and (self.low is None or value >= self.low)
             and (self.high is None or value <= self.high)
         )
@@ -43,7 +46,9 @@ class Share(NamedTuple):
 class Filter:
     conditions: tuple[tuple[str, Between | frozenset[Scalar]], ...] = ()
     shares: tuple[Share, ...] = ()
-    _warned: set[str] = field(default_factory=set, compare=False, repr=False)
+    # By a condition's name, a warning that it may not mean what it says.
+    doubts: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
+    _is_quiet: bool = field(default=False, compare=False, repr=False)
 
     def __bool__(self) -> bool:
         return bool(self.conditions or self.shares)
@@ -54,35 +59,63 @@ class Filter:
         return by_key or any(name == "__key__" for name, _ in self.conditions)
 
     def keeps(self, key: str, meta: Mapping[str, Any], label: str) -> bool:
+        return bool(self.select([key], [meta], label))
+
+    def select(
+        self, keys: Sequence[str], meta: Sequence[Mapping[str, Any]], label: str
+    ) -> Sequence[int]:
+        """The numbers of the samples that it keeps."""
+        kept: Sequence[int] = range(len(keys))
         for name, allowed in self.conditions:
-            value = key if name == "__key__" else meta.get(name)
-            items = value if isinstance(value, list | tuple) else [value]
-            if not any(isinstance(item, Scalar) and item in allowed for item in items):
-                self._warn_if_meant_as_range(name, allowed, value)
-                return False
-        for depth, share in enumerate(self.shares):
+            values = keys if name == "__key__" else [row.get(name) for row in meta]
+            kept = [n for n in kept if self._allows(name, allowed, values[n])]
+        for depth, (fraction, by, seed, held_out) in enumerate(self.shares):
             # The depth makes a split of a split independent of the first.
-            text = f"{share.seed}/{depth}/{_group(key, meta, share.by, label)}"
-            point = xxhash.xxh3_64_intdigest(text.encode("utf-8", "backslashreplace"))
-            if (point < share.fraction * 2**64) != share.held_out:
-                return False
-        return True
+            start, bound, point = f"{seed}/{depth}/", fraction * 2**64, xxhash.xxh3_64_intdigest
+            texts = [f"{start}{_group(keys[n], meta[n], by, label)}" for n in kept]
+            kept = [
+                n
+                for n, text in zip(kept, texts, strict=True)
+                if (point(text.encode("utf-8", "backslashreplace")) < bound) == held_out
+            ]
+        return kept
+
+    def quiet(self) -> "Filter":
+        """A copy that only gathers its `doubts`, for another process. `warn` then gives them."""
+        return replace(self, doubts={}, _is_quiet=True)
+
+    def warn(self, doubts: Mapping[str, str]) -> None:
+        for name, doubt in doubts.items():
+            if name not in self.doubts:
+                self.doubts[name] = doubt
+                if not self._is_quiet:
+                    _log.warning("%s", doubt)
+
+    def _allows(self, name: str, allowed: Between | frozenset[Scalar], value: object) -> bool:
+        if isinstance(value, _SCALARS):
+            if value in allowed:
+                return True
+            if isinstance(value, float):
+                self._warn_if_meant_as_range(name, allowed, value)
+            return False
+        items = value if isinstance(value, list | tuple) else []
+        return any(isinstance(item, _SCALARS) and item in allowed for item in items)
 
     def _warn_if_meant_as_range(
-        self, name: str, allowed: Between | frozenset[Scalar], value: object
+        self, name: str, allowed: Between | frozenset[Scalar], value: float
     ) -> None:
         """YAML and JSON turn the range (2, 30) into a list, which means 2 or 30."""
-        if not isinstance(value, float) or value.is_integer() or name in self._warned:
+        if value.is_integer() or name in self.doubts:
             return
         ends = [] if isinstance(allowed, Between) or len(allowed) != 2 else list(allowed)
         numbers = sorted(end for end in ends if isinstance(end, int | float))
         if len(numbers) == 2 and numbers[0] < value < numbers[1]:
-            self._warned.add(name)
-            _log.warning(
-                "where[%r] keeps only the values %s and %s, and leaves out those between, such as "
-                '%s. For a range, write {"min": %s, "max": %s}.',
-                *(name, *numbers, value, *numbers),
+            low, high = numbers
+            doubt = (
+                f"where[{name!r}] keeps only the values {low} and {high}, and leaves out those "
+                f'between, such as {value}. For a range, write {{"min": {low}, "max": {high}}}.'
             )
+            self.warn({name: doubt})
 
     def identity(self) -> dict[str, Any]:
         """Plain data that is equal for equal filters."""

@@ -100,6 +100,9 @@ class RunReader:
         # By URL, what a second scan found that the cache cannot hold.
         self._scanned_again: dict[str, Shard | DamagedError] = {}
 
+    def __reduce__(self) -> tuple[type["RunReader"], tuple[Storage]]:
+        return RunReader, (self._storage,)
+
     def container_of(self, shard: Shard) -> Container:
         return self._containers.of(shard)
 

@@ -4,13 +4,14 @@ The windows' members depend on the seed but not on the epoch, so every epoch has
 of rows. Each epoch reshuffles the windows, their rows, and documents of equal length.
 """
 
-from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tokenstream import kernels
 from tokenstream.plan.shuffle import permutation, random_keys, shuffle_groups
 from tokenstream.plan.windows import (
     PADDING,
@@ -24,9 +25,12 @@ from tokenstream.plan.windows import (
     slices_of,
     window_numbers,
 )
+from tokenstream.runtime.threads import prefetch_map, usable_cores
 
-_ROW_BITS = 32
 _DOCUMENTS_IN_A_WINDOW = 4000  # Fewer leave more padding.
+_DOCUMENTS_IN_A_TASK = 500_000
+
+Lengths = Sequence[NDArray[Any]]  # of the documents of each run, in any unsigned type or int64
 
 
 class Packing(NamedTuple):
@@ -46,100 +50,90 @@ class Packing(NamedTuple):
 
 
 def plan_windows(
-    runs: Runs, lengths: Sequence[Integers], seq_len: int, window_size: int, seed: Seed
+    runs: Runs, lengths: Lengths, seq_len: int, window_size: int, seed: Seed
 ) -> Packing:
-    """Choose each window's documents and count its rows. `lengths` has an array for each run."""
-    return _packing(_neighbouring_runs(runs, lengths, window_size, seed), lengths, seq_len)
+    """Choose each window's documents, from neighbours in the shuffled runs, and count its rows."""
+    order = runs.order(seed)
+    numbers = window_numbers(runs.memory[order], window_size)
+    edges = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1)).tolist()
+    shuffled, memory = order.tolist(), runs.memory[order].tolist()
+    parts: list[tuple[int, int, int]] = []
+    groups, first_part = [], [0]
+    for first, last in pairwise(edges):
+        count = slices_of(sum(memory[first:last]), window_size)
+        for own in _sliced(shuffled[first:last], lengths, count):
+            parts += own
+            groups.append(shuffled[first])
+            first_part.append(len(parts))
+    columns = np.array(first_part, np.int64), np.array(parts, np.int64).reshape(-1, 3)
+    return _packing(runs.group[groups], *columns, lengths, seq_len)
 
 
 def plan_wide_windows(
     runs: Runs,
-    lengths: Sequence[Integers],
-    cuts: Sequence[Integers],
+    lengths: Lengths,
+    stretches: Integers,
     seq_len: int,
     window_size: int,
     seed: tuple[int | str, ...],
 ) -> Packing:
     """For order 2: each window is made of small stretches from all over the source.
 
-    `cuts` has, for each run, the documents at which its stretches begin, and then their number.
+    `stretches` has those that hold tokens, in stored order, as rows of (run, start, stop).
     """
-    return _packing(_scattered_stretches(runs, lengths, cuts, window_size, seed), lengths, seq_len)
-
-
-def _neighbouring_runs(
-    runs: Runs, lengths: Sequence[Integers], window_size: int, seed: Seed
-) -> Iterator[tuple[int, list[Part]]]:
-    """Each window's group and parts."""
-    order = runs.order(seed)
-    numbers = window_numbers(runs.memory[order], window_size)
-    for members in np.split(order, np.flatnonzero(np.diff(numbers)) + 1) if len(order) else []:
-        ends = np.cumsum(np.concatenate([lengths[run] for run in members]), dtype=np.int64)
-        edges = list(pairwise(np.cumsum([0, *(len(lengths[run]) for run in members)]).tolist()))
-        count = slices_of(int(runs.memory[members].sum()), window_size)
-        inner = np.searchsorted(ends, [int(ends[-1]) * k // count for k in range(1, count)])
-        for low, high in pairwise([0, *inner.tolist(), len(ends)]):
-            parts = [
-                Part(run, max(low, first) - first, min(high, last) - first)
-                for run, (first, last) in zip(members.tolist(), edges, strict=True)
-                if first < high and last > low
-            ]
-            yield runs.group[members[0]], parts
-
-
-def _scattered_stretches(
-    runs: Runs,
-    lengths: Sequence[Integers],
-    cuts: Sequence[Integers],
-    window_size: int,
-    seed: tuple[int | str, ...],
-) -> Iterator[tuple[int, list[Part]]]:
-    stretches = [
-        Part(run, start, stop)
-        for run in np.flatnonzero(runs.tokens).tolist()
-        for start, stop in pairwise(cuts[run].tolist())
-        if lengths[run][start:stop].any()
-    ]
-    documents = sum(part.stop - part.start for part in stretches)
+    documents = int((stretches[:, 2] - stretches[:, 1]).sum())
     count = max(documents // _DOCUMENTS_IN_A_WINDOW, slices_of(int(runs.memory.sum()), window_size))
     count = min(count, len(stretches))
     # Each window gets one stretch from each stratum of `count` of them.
-    windows: list[list[Part]] = [[] for _ in range(count)]
+    takers = np.empty(len(stretches), np.int64)
     for first in range(0, len(stretches), count or 1):
-        takers = permutation(count, *seed, first).tolist()
-        for number, part in zip(takers, stretches[first : first + count], strict=False):
-            windows[number].append(part)
-    return enumerate(windows)
+        takers[first : first + count] = permutation(count, *seed, first)[: len(takers) - first]
+    first_part = np.append(0, np.cumsum(np.bincount(takers, minlength=count)))
+    parts = stretches[np.argsort(takers, kind="stable")]
+    return _packing(np.arange(count), first_part, parts, lengths, seq_len)
+
+
+def _sliced(members: list[int], lengths: Lengths, count: int) -> list[list[tuple[int, int, int]]]:
+    """The parts of `count` windows that share the tokens of these runs evenly."""
+    if count == 1:
+        return [[(run, 0, len(lengths[run])) for run in members]]
+    ends = np.cumsum(np.concatenate([lengths[run] for run in members]), dtype=np.int64)
+    edges = list(pairwise([0, *accumulate(len(lengths[run]) for run in members)]))
+    inner = np.searchsorted(ends, [int(ends[-1]) * k // count for k in range(1, count)])
+    return [
+        [
+            (run, max(low, first) - first, min(high, last) - first)
+            for run, (first, last) in zip(members, edges, strict=True)
+            if first < high and last > low
+        ]
+        for low, high in pairwise([0, *inner.tolist(), len(ends)])
+    ]
 
 
 def _packing(
-    windows: Iterable[tuple[int, list[Part]]], lengths: Sequence[Integers], seq_len: int
+    group: Integers, first_part: Integers, parts: Integers, lengths: Lengths, seq_len: int
 ) -> Packing:
-    rows, tokens, groups, first_part = [], [], [], [0]
-    parts: list[Part] = []
-    for group, own in windows:
-        if not own:
-            continue
-        stretches = [lengths[part.run][part.start : part.stop] for part in own]
-        joined = np.concatenate(stretches).astype(np.int64)
-        if window_rows := count_rows(joined, seq_len):
-            parts += own
-            rows.append(window_rows)
-            tokens.append(joined.sum())
-            groups.append(group)
-            first_part.append(len(parts))
+    """Count the windows' rows, on all cores, and leave out those that have none."""
+
+    def count(windows: tuple[int, int]) -> tuple[Integers, Integers]:
+        edges = first_part[windows[0] : windows[1] + 1]
+        own = parts[edges[0] : edges[-1]].tolist()
+        stretches = [lengths[run][start:stop] for run, start, stop in own]
+        return kernels.fit.count_rows(stretches, edges - edges[0], seq_len)
+
+    documents = np.append(0, np.cumsum(parts[:, 2] - parts[:, 1]))[first_part[:-1]]
+    cuts = np.flatnonzero(np.diff(documents // _DOCUMENTS_IN_A_TASK)) + 1
+    tasks = pairwise([0, *cuts.tolist(), len(group)])
+    counted = prefetch_map(count, tasks, threads=usable_cores()) if len(cuts) else map(count, tasks)
+    rows, tokens = map(np.concatenate, zip(*counted, strict=True))
+    sizes, has_rows = np.diff(first_part), rows > 0
     return Packing(
-        rows=np.array(rows, np.int64),
-        tokens=np.array(tokens, np.int64),
-        group=np.array(groups, np.int64),
-        first_part=np.array(first_part, np.int64),
-        parts=np.array(parts, np.int64).reshape(-1, 3),
+        rows=rows[has_rows],
+        tokens=tokens[has_rows],
+        group=group[has_rows],
+        first_part=np.append(0, np.cumsum(sizes[has_rows])),
+        parts=parts[has_rows.repeat(sizes)],
     )
-
-
-def count_rows(lengths: Integers, seq_len: int) -> int:
-    full, rest = np.divmod(lengths, seq_len)
-    return int(full.sum()) + max(_fit(np.sort(rest[rest > 0])[::-1], seq_len), default=-1) + 1
 
 
 class Whole:
@@ -149,15 +143,14 @@ class Whole:
         self._seq_len = seq_len
         self._seed = seed
 
-    def arrange(self, window: Window, lengths: Sequence[Integers]) -> Pieces:
-        firsts = np.cumsum([0, *map(len, lengths)])
-        members = [
-            first + np.arange(p.start, p.stop)
-            for first, p in zip(firsts, window.parts, strict=False)
-        ]
-        documents = np.concatenate(members)
-        whole = Pieces(documents, np.zeros_like(documents), np.concatenate(lengths)[documents])
-        return pack(whole, self._seq_len, self._seed, window.start)
+    def arrange(self, window: Window, lengths: Lengths) -> Pieces:
+        firsts, stretches, before = [], [], 0
+        for part, own in zip(window.parts, lengths, strict=True):
+            firsts.append(before + part.start)
+            stretches.append(own[part.start : part.stop])
+            before += len(own)
+        pieces = kernels.fit.split(stretches, np.array(firsts, np.int64), self._seq_len)
+        return _pack(pieces, self._seq_len, self._seed, window.start)
 
 
 class BestFitPass(Whole):
@@ -207,7 +200,11 @@ class Leftover(NamedTuple):
         columns = [np.concatenate([a[~is_bulky], b]) for a, b in zip(joined, bulky, strict=True)]
         in_order = np.lexsort(columns[1::-1])  # by document, then start
         rest = Pieces(*(column[in_order] for column in columns))
-        return pack(rest, self.seq_len, self.seed, self.window.start)
+        owner, inside, length = kernels.fit.split(
+            [rest.length], np.zeros(1, np.int64), self.seq_len
+        )
+        split = rest.document[owner], rest.start[owner] + inside, length
+        return _pack(split, self.seq_len, self.seed, self.window.start)
 
 
 def _cut_to_fill_rows(pieces: Pieces, seq_len: int) -> Pieces:
@@ -219,56 +216,12 @@ def _cut_to_fill_rows(pieces: Pieces, seq_len: int) -> Pieces:
     return Pieces(pieces.document[owner], starts, np.diff(cuts, append=total))
 
 
-def pack(whole: Pieces, seq_len: int, seed: Seed, salt: int) -> Pieces:
-    """The pieces in full rows, with padding. Those longer than a row are split."""
-    document, start, length = _split(whole, seq_len)
-    if seed is not None:
-        order = permutation(len(document), *seed, "pieces", salt)
-        document, start, length = document[order], start[order], length[order]
-
-    by_length = np.argsort(-length, kind="stable")
-    full = int(np.count_nonzero(length == seq_len))
-    row = np.empty_like(length)
-    row[by_length[:full]] = np.arange(full)
-    row[by_length[full:]] = full + np.array(_fit(length[by_length[full:]], seq_len), np.int64)
-    spare = seq_len - np.bincount(row, weights=length).astype(np.int64)
-
+def _pack(pieces: Sequence[Integers], seq_len: int, seed: Seed, salt: int) -> Pieces:
+    """The pieces in full rows, with padding. With no seed, a document's pieces stay in order."""
+    count = len(pieces[0])
     if seed is None:
-        # By each row's last piece, which keeps the pieces of a split document in order.
-        rank = np.zeros_like(spare)
-        np.maximum.at(rank, row, np.arange(len(row)))
-    else:
-        rank = random_keys(len(spare), *seed, "rows", salt).view(np.int64)
-    short = np.flatnonzero(spare)
-    order = np.argsort(rank[np.concatenate([row, short])], kind="stable")
+        return Pieces(*kernels.fit.pack(pieces, np.arange(count), None, seq_len))
+    keys = random_keys(count, *seed, "rows", salt).view(np.int64)
     return Pieces(
-        np.concatenate([document, np.full(len(short), PADDING)])[order],
-        np.concatenate([start, np.zeros_like(short)])[order],
-        np.concatenate([length, spare[short]])[order],
+        *kernels.fit.pack(pieces, permutation(count, *seed, "pieces", salt), keys, seq_len)
     )
-
-
-def _split(whole: Pieces, seq_len: int) -> Pieces:
-    counts = -(-whole.length // seq_len)
-    inside = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * seq_len
-    length = np.minimum(np.repeat(whole.length, counts) - inside, seq_len)
-    return Pieces(
-        np.repeat(whole.document, counts), np.repeat(whole.start, counts) + inside, length
-    )
-
-
-def _fit(lengths: Integers, seq_len: int) -> list[int]:
-    """The row of each of `lengths`, given longest first: the fullest row that has room for it."""
-    needs: list[int] = (lengths << _ROW_BITS).tolist()
-    open_rows: list[int] = []  # sorted; the room left in the high bits, the row in the low ones
-    new_row, placed = seq_len << _ROW_BITS, []
-    for need in needs:
-        at = bisect_left(open_rows, need)
-        if at < len(open_rows):
-            row = open_rows.pop(at) - need
-        else:
-            row, new_row = new_row - need, new_row + 1
-        placed.append(row & ((1 << _ROW_BITS) - 1))
-        if row >= needs[-1]:
-            insort(open_rows, row)
-    return placed

@@ -77,12 +77,15 @@ class FanOut:
             yield from _run_locally(function, iter(tasks), self.workers or usable_cores())
 
 
+def may_start_processes() -> bool:
+    """A daemonic process, such as a DataLoader worker, may not have children."""
+    return not multiprocessing.current_process().daemon
+
+
 def _run_locally(
     function: Callable[[T], R], tasks: Iterator[T], workers: int
 ) -> Iterator[tuple[int, R]]:
-    # A daemonic process, such as a DataLoader worker, may not have children.
-    most = 1 if multiprocessing.current_process().daemon else workers
-    first = list(islice(tasks, most))
+    first = list(islice(tasks, workers if may_start_processes() else 1))
     size, tasks = len(first), chain(iter(first), tasks)
     del first
     if size <= 1:

@@ -1,29 +1,33 @@
 """What the plan needs to know of a whole source. The manifest tells it for plain concatenation.
 
-Anything else reads every index, once for each machine.
+Anything else reads every index, on all cores, and is then kept in the cache.
 """
 
 import json
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import NamedTuple
+from collections.abc import Generator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tokenstream.catalog.catalog import Catalog
+from tokenstream.catalog.catalog import Catalog, are_in_memory
 from tokenstream.catalog.listing import Shard
 from tokenstream.catalog.runs import RunReader
 from tokenstream.errors import DataError
 from tokenstream.formats import npy
 from tokenstream.formats.index.manifest import digest
-from tokenstream.formats.index.table import Integers
+from tokenstream.formats.index.table import Integers, RunTable
 from tokenstream.plan import position
 from tokenstream.plan.best_fit import Packing, plan_wide_windows, plan_windows
 from tokenstream.plan.strata import window_blocks
 from tokenstream.plan.windows import Runs, Seed
+from tokenstream.runtime.processes import FanOut, may_start_processes
 from tokenstream.runtime.progress import progress_bar
-from tokenstream.runtime.threads import prefetch_map
+from tokenstream.runtime.threads import prefetch_map, usable_cores
 from tokenstream.storage import urls
 from tokenstream.storage.cache import derived
 from tokenstream.tokens.documents import find_documents, first_documents
@@ -31,6 +35,12 @@ from tokenstream.tokens.spec import TokenSpec
 
 _CACHE_VERSION = 2
 _WORTH_A_PROGRESS_BAR = 1_000_000  # samples
+# Work is counted in plain samples, of which a core reads some fifteen million in a second.
+_WORK_OF_A_SLOW_SAMPLE = 10  # A filter, or codebooks, take Python for each one.
+_WORK_OF_A_TASK = 1_000_000
+_WORTH_PROCESSES = 20_000_000
+_MOST_THREADS = 4  # More would only wait for the GIL.
+_REMOTE_THREADS = 8
 
 
 class SourceCounts(NamedTuple):
@@ -49,11 +59,58 @@ class Planning(NamedTuple):
 
 
 class _RunCounts(NamedTuple):
-    lengths: Integers
-    counts: Counter[str]
+    tokens: int
+    memory: int
+    documents: int
+    overlong_documents: int
+    overlong_tokens: int
+    missing_samples: int
     longest: int
-    codebooks: set[int]
-    block_starts: Integers  # the first document of each block, and then their number
+    codebooks: set[int]  # if they are to be stacked
+    lengths: NDArray[Any] | None  # for best fit, in the narrowest type
+    stretches: list[tuple[int, int]]  # the documents that a wide window may take together
+
+
+class _Counting(NamedTuple):
+    """All that a thread or a process needs to count runs."""
+
+    spec: TokenSpec
+    reader: RunReader
+    bytes_per_token: int
+    is_wide: bool
+
+    def shard(self, shard: Shard) -> list[_RunCounts]:
+        tables = zip(self.reader.tables(shard), shard.entry["runs"]["payload"], strict=True)
+        return [self._run(shard, table, payload) for table, payload in tables]
+
+    def task(self, shards: Sequence[Shard]) -> tuple[list[list[_RunCounts]], dict[str, str]]:
+        """Also gives the filter's doubts, which only the caller's process can log."""
+        threads = 1 if urls.is_local(shards[0].url) else _REMOTE_THREADS
+        return list(prefetch_map(self.shard, shards, threads=threads)), self.spec.filter.doubts
+
+    def _run(self, shard: Shard, table: RunTable, payload: int) -> _RunCounts:
+        spec, added = self.spec, self.spec.added_tokens
+        documents = find_documents(table, spec, urls.redact(shard.url))
+        stored, lengths, count = documents.stored, documents.length, len(documents.length)
+        tokens, longest = int(lengths.sum()), int(stored.max()) + added if count else 0
+        overlong = cut_tokens = 0
+        if longest > spec.seq_len:
+            overlong = int(np.count_nonzero(stored > spec.seq_len - added))
+            cut_tokens = int(stored.sum()) + added * count - tokens
+        codebooks = set(documents.codebooks.tolist() if spec.codebooks == "stack" else ())
+        token_bytes = tokens * (max(codebooks, default=1) or 1) * self.bytes_per_token
+        memory = int(_memory(payload, table.sample_count, count, token_bytes))
+        narrow, cuts = None, [0]
+        if spec.packing == "best_fit":
+            narrow = lengths.astype(np.min_scalar_type(longest))
+            if self.is_wide:
+                starts = first_documents(table, documents) if shard.has_ranges else [0, count]
+                cuts = np.take(starts, window_blocks(lengths, np.asarray(starts), memory)).tolist()
+        stretches = [
+            (a, b) for a, b in pairwise(cuts) if a < b and (lengths[a] or lengths[a:b].any())
+        ]
+        totals = tokens, memory, count, overlong, cut_tokens, documents.missing, longest
+        return _RunCounts(*totals, codebooks, narrow, stretches)
 
 
 def count_source(
@@ -63,7 +120,9 @@ def count_source(
         documents = catalog.run_column("samples")
         tokens = _field_values(catalog, spec.field) + documents * spec.added_tokens
         counts = Counter(documents=int(documents.sum()))
-        return SourceCounts(_runs(catalog, spec, tokens, documents), None, counts)
+        token_bytes = tokens * _bytes_per_token(catalog, spec)
+        memory = _memory(catalog.run_column("payload"), documents, documents, token_bytes)
+        return SourceCounts(_runs(catalog, tokens, memory), None, counts)
     options = [spec.identity(), spec.seq_len, spec.skip_missing, keys_digest(catalog, spec)]
     options += planning if spec.packing == "best_fit" else []
     key = digest([_CACHE_VERSION, position.VERSION, catalog.digest, *options])
@@ -97,61 +156,69 @@ def _manifest_suffices(catalog: Catalog, spec: TokenSpec) -> bool:
 def _from_indexes(
     catalog: Catalog, spec: TokenSpec, reader: RunReader, planning: Planning
 ) -> SourceCounts:
-    def count_shard(shard: Shard) -> list[_RunCounts]:
-        return list(_count_runs(shard, spec, reader))
-
-    lengths, block_starts, tokens, documents = [], [], [], []
-    counts: Counter[str] = Counter()
-    codebooks: set[int] = set()
-    show = catalog.run_column("samples").sum() >= _WORTH_A_PROGRESS_BAR
-    threads = 1 if urls.is_local(catalog.shards[0].url) else 8
-    with progress_bar("Planning", len(catalog.shards), show=bool(show)) as advance:
-        for shard_runs in prefetch_map(count_shard, catalog.shards, threads=threads):
-            for run in shard_runs:
-                if spec.packing == "best_fit":
-                    lengths.append(run.lengths.astype(np.min_scalar_type(run.longest)))
-                    block_starts.append(run.block_starts)
-                tokens.append(run.lengths.sum())
-                documents.append(len(run.lengths))
-                counts.update(run.counts)
-                counts["longest"] = max(counts["longest"], run.longest)
-                codebooks |= run.codebooks
-            advance(1)
+    size, seed = planning.window_size, planning.seed
+    is_wide = planning.is_wide and seed is not None
+    found = _count_runs(catalog, _Counting(spec, reader, _bytes_per_token(catalog, spec), is_wide))
+    summed = "documents", "overlong_documents", "overlong_tokens", "missing_samples"
+    counts = Counter({name: sum(getattr(run, name) for run in found) for name in summed})
+    counts["longest"] = max(run.longest for run in found)
     if spec.codebooks == "stack":
-        if len(codebooks) > 1:
+        if len(codebooks := {count for run in found for count in run.codebooks}) > 1:
             raise DataError(
                 f"{spec.field!r} has {sorted(codebooks)} codebooks in different samples, which "
                 "cannot be stacked. Select one kind with where=, or use codebooks='interleave'."
             )
         counts["stacked_codebooks"] = max(codebooks, default=1)
-    width = counts["stacked_codebooks"] or 1
-    runs = _runs(catalog, spec, np.array(tokens, np.int64), np.array(documents, np.int64), width)
+    tokens = np.array([run.tokens for run in found], np.int64)
+    runs = _runs(catalog, tokens, np.array([run.memory for run in found], np.int64))
     if spec.packing != "best_fit":
         return SourceCounts(runs, None, counts)
-    size, seed = planning.window_size, planning.seed
-    if not planning.is_wide or seed is None:
+    lengths = [run.lengths for run in found if run.lengths is not None]
+    if not is_wide or seed is None:
         return SourceCounts(runs, plan_windows(runs, lengths, spec.seq_len, size, seed), counts)
-    cuts = [
-        starts[window_blocks(run_lengths, starts, memory)]
-        for run_lengths, starts, memory in zip(lengths, block_starts, runs.memory, strict=True)
-    ]
-    packing = plan_wide_windows(runs, lengths, cuts, spec.seq_len, size, seed)
+    rows = [(number, *ends) for number, run in enumerate(found) for ends in run.stretches]
+    stretches = np.array(rows, np.int64).reshape(-1, 3)
+    packing = plan_wide_windows(runs, lengths, stretches, spec.seq_len, size, seed)
     return SourceCounts(runs, packing, counts)
 
 
-def _count_runs(shard: Shard, spec: TokenSpec, reader: RunReader) -> Iterator[_RunCounts]:
-    for table in reader.tables(shard):
-        documents = find_documents(table, spec, urls.redact(shard.url))
-        full = documents.stored + spec.added_tokens
-        counts = Counter(
-            documents=len(full),
-            overlong_documents=int(np.count_nonzero(full > spec.seq_len)),
-            overlong_tokens=int((full - documents.length).sum()),
-            missing_samples=documents.missing,
+def _count_runs(catalog: Catalog, counting: _Counting) -> list[_RunCounts]:
+    shards, spec = catalog.shards, counting.spec
+    samples = np.array([sum(shard.entry["runs"]["samples"]) for shard in shards], np.int64)
+    is_slow = bool(spec.filter or spec.codebooks)
+    work = samples * (_WORK_OF_A_SLOW_SAMPLE if is_slow else 1)
+    can_spread = usable_cores() > 1 and may_start_processes() and not are_in_memory(shards)
+    if can_spread and work.sum() >= _WORTH_PROCESSES:
+        counted = _in_processes(counting, shards, work)
+    else:
+        threads = 1 if is_slow else min(usable_cores(), _MOST_THREADS)
+        threads = threads if urls.is_local(shards[0].url) else _REMOTE_THREADS
+        counted = (
+            each for each in enumerate(prefetch_map(counting.shard, shards, threads=threads))
         )
-        codebooks = set(np.unique(documents.codebooks).tolist())
-        starts = first_documents(table, documents) if shard.has_ranges else np.array([0, len(full)])
-        yield _RunCounts(documents.length, counts, int(full.max(initial=0)), codebooks, starts)
+    by_shard, total = {}, int(samples.sum())
+    with (
+        progress_bar("Planning", total, show=total >= _WORTH_A_PROGRESS_BAR) as advance,
+        closing(counted),
+    ):
+        for number, runs in counted:
+            by_shard[number] = runs
+            advance(int(samples[number]))
+    return [run for number in range(len(shards)) for run in by_shard[number]]
+
+
+def _in_processes(
+    counting: _Counting, shards: Sequence[Shard], work: Integers
+) -> Generator[tuple[int, list[_RunCounts]], None, None]:
+    """Each shard's number and counts, as they are done."""
+    firsts = np.flatnonzero(np.diff((np.cumsum(work) - work) // _WORK_OF_A_TASK, prepend=-1))
+    tasks = (shards[first:last] for first, last in pairwise([*firsts.tolist(), len(shards)]))
+    keeps = counting.spec.filter
+    quiet = counting._replace(spec=replace(counting.spec, filter=keeps.quiet()))
+    with closing(FanOut().map(quiet.task, tasks)) as done:
+        for number, (counted, doubts) in done:
+            keeps.warn(doubts)
+            yield from enumerate(counted, int(firsts[number]))
 
 
 def _field_values(catalog: Catalog, field: str) -> Integers:
@@ -159,13 +226,14 @@ def _field_values(catalog: Catalog, field: str) -> Integers:
     return np.array([n for summary in summaries if summary for n in summary["values"]], np.int64)
 
 
-def _runs(
-    catalog: Catalog, spec: TokenSpec, tokens: Integers, documents: Integers, width: int = 1
-) -> Runs:
-    payload, samples = catalog.run_column("payload"), catalog.run_column("samples")
+def _memory(payload: Any, samples: Any, documents: Any, token_bytes: Any) -> Any:
+    """The bytes that a run takes in a window. It takes numbers, or arrays of them."""
     # A window's runs are all fetched at once, so even one that gives little has a floor.
     selected = np.maximum(payload * np.minimum(documents, samples) // samples, payload // 4)
-    memory = np.maximum(selected, tokens * width * _bytes_per_token(catalog, spec))
+    return np.maximum(selected, token_bytes)
+
+
+def _runs(catalog: Catalog, tokens: Integers, memory: Integers) -> Runs:
     in_order = np.array([shard.is_sequential for shard in catalog.shards], bool)
     group = np.where(
         in_order[catalog.run_shard], catalog.first_run[catalog.run_shard], np.arange(len(tokens))

@@ -25,8 +25,9 @@ class Documents(NamedTuple):
 def kept_samples(table: RunTable, spec: TokenSpec, label: str) -> NDArray[np.bool_]:
     if not spec.filter:
         return np.ones(table.sample_count, bool)
-    pairs = zip(table.keys, table.meta, strict=True)
-    return np.array([spec.filter.keeps(key, meta, label) for key, meta in pairs], bool)
+    kept = np.zeros(table.sample_count, bool)
+    kept[spec.filter.select(table.keys, table.meta, label)] = True
+    return kept
 
 
 def find_documents(

@@ -177,6 +177,14 @@ class RunTable:
     def arrays(self, field: str) -> Arrays:
         """Where two members of a sample share a field's name, only the first counts."""
         header, count = self._header, self._totals.get(field, (0, 0))[0]
+        kind, shape = self._columns["array_kind"], self._columns["array_shape"]
+        if count == self.sample_count == len(self.member_size) == len(kind) == len(shape):
+            # Each sample is one flat array, as most tokenized text is.
+            own = np.arange(count)
+            offset = np.add(
+                self.member_offset, self._columns["array_offset"], dtype=np.int64, casting="unsafe"
+            )
+            return Arrays(own, own, kind.astype(np.int64), offset, shape.astype(np.int64)[:, None])
         described = self._columns, len(header.extensions), header.kind_numbers
         number, axes = header.fields.get(field, (-1, 1))
         return Arrays(*kernels.table.find_arrays(*described, number, count, axes))
