@@ -69,7 +69,7 @@ class IndexedRun:
         """For each document."""
         if not (keys := self._source.excluded_keys):
             return np.zeros(len(self.samples), bool)
-        return np.array([key in keys for key in copy.copy(self.table).keys], bool)[self.samples]
+        return np.array([key in keys for key in copy.copy(self.table).keys]).take(self.samples)
 
     @cached_property
     def window_blocks(self) -> list[int]:
