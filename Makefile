@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 COMPILE := $(BIN)/python setup.py --quiet build_ext --inplace
 GOLDEN_TESTS := tests/promises/test_golden.py \
+	tests/writers/test_shards.py::test_varied_samples_give_the_bytes_that_they_always_have \
 	tests/readers/packed/test_order.py::test_order_2_has_not_changed_at_full_size \
 	tests/readers/packed/test_order.py::test_sealed_states_resume_on_the_same_rows \
 	tests/tools/test_tokenize.py::test_the_manifests_note_and_the_shuffled_order_stay_as_released

@@ -12,7 +12,7 @@ import numpy as np
 from fuzz.targets import BaseTarget
 from tokenstream.formats import npy
 from tokenstream.formats.bf16 import arrays as bf16_arrays
-from tokenstream.formats.index.encoding import Block, encode_table
+from tokenstream.formats.index.encoding import Block, SampleColumns, encode_table
 from tokenstream.formats.index.table import RunTable
 from tokenstream.formats.samples.decode import decode_sample
 from tokenstream.formats.samples.describe import describe, load_fields
@@ -73,7 +73,8 @@ class Target(BaseTarget):
         extension, form = FORMS[data[0] % len(FORMS)]
         member = form(data[1:])
         info = describe("a", [(extension, 0, member)], "shard")
-        table = RunTable(encode_table([Block(0, len(member), len(member), 0, [(0, info)])]), "t")
+        block = Block(0, len(member), len(member), 0, SampleColumns([(0, info)]))
+        table = RunTable(encode_table([block]), "t")
         for field, array in load_fields(extension, member, "shard", None).items():
             assert table.arrays(field).shape.prod() == array.size
         return decode_sample("a", {extension: member}, "shard", None)

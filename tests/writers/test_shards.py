@@ -14,8 +14,11 @@ import webdataset
 import zstandard
 
 import tokenstream as ts
+from tests.support import GOLDEN, varied
 from tests.support.streams import random_documents, write
+from tokenstream.formats.index.encoding import SampleColumns
 from tokenstream.formats.samples.describe import describe
+from tokenstream.formats.samples.documents import encode_documents
 from tokenstream.formats.samples.encode import encode_tokens
 from tokenstream.writers import series
 
@@ -153,13 +156,79 @@ def test_samples_that_were_read_can_be_written_again(tmp_path):
 
 @pytest.mark.parametrize("shape", [(0,), (7,), (1, 700), (3, 5)])
 @pytest.mark.parametrize("key", ["k", "ü" * 80])
-def test_the_quick_token_encoder_describes_what_a_scan_would_find(shape, key):
+def test_a_documents_columns_are_what_a_scan_would_find(shape, key):
     ids = np.arange(np.prod(shape)).reshape(shape)
     for options in ({}, {"loss_mask": ids % 2, "meta": {"a": 1, "b": [2], "c": "x" * 2000}}):
-        data, info = encode_tokens(key, ids, **options)
+        sample, columns = encode_tokens(key, ids, **options), SampleColumns()
+        data = encode_documents([sample], 1024, columns)
+        assert data == sample.data and len(data) == sample.size
         (member,) = tarfile.TarFile(fileobj=io.BytesIO(data + bytes(1024))).getmembers()
         content = data[member.offset_data :][: member.size]
-        assert info == describe(key, [("npz", member.offset_data, content)], "")
+        info = describe(key, [("npz", member.offset_data, content)], "")
+        assert vars(columns) == vars(SampleColumns([(1024, info)]))
+
+
+def test_a_caller_may_reuse_its_arrays_and_its_meta(tmp_path):
+    ids, mask, meta = np.zeros(5, np.uint8), np.zeros(5, np.uint8), {}
+    with ts.ShardWriter(tmp_path) as writer:
+        for number in range(4):
+            ids[:], mask[:], meta["n"] = number, number % 2, number
+            if number < 2:
+                writer.write_tokens(ids, loss_mask=mask, meta=meta)
+            else:
+                writer.write_documents([ids], loss_masks=[mask.view(bool)], metas=[meta])
+        ids[:], mask[:], meta["n"] = 9, 0, 9
+    assert [
+        (s["npz"]["tokens"].tolist(), s["npz"]["loss_mask"].tolist(), s["meta"])
+        for s in ts.SampleDataset(tmp_path)
+    ] == [([n] * 5, [n % 2] * 5, {"n": n}) for n in range(4)]
+
+
+def test_many_documents_at_once_give_the_bytes_of_one_at_a_time(tmp_path):
+    documents = random_documents(300)
+    masks = [None if n % 3 else [1] * len(ids) for n, ids in enumerate(documents.values())]
+    metas = [None if n % 2 else {"n": n} for n in range(300)]
+    rows = torch.arange(600).reshape(20, 30)
+    with ts.ShardWriter(tmp_path / "one", shard_size="12kB") as writer:
+        for (key, ids), mask, meta in zip(documents.items(), masks, metas, strict=True):
+            writer.write_tokens(ids, key=key, loss_mask=mask, meta=meta)
+        for ids in [*rows, [7]]:
+            writer.write_tokens(ids)
+    with ts.ShardWriter(tmp_path / "many", shard_size="12kB") as writer:
+        writer.write_documents(
+            iter(documents.values()), keys=documents.keys(), loss_masks=masks, metas=metas
+        )
+        writer.write_documents([])
+        writer.write_documents(rows)
+        writer.write_tokens([7])
+    assert files_of(tmp_path / "one") == files_of(tmp_path / "many")
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ({"documents": [[1], [-2]]}, "'000000002'.*one is -2"),
+        ({"documents": [1, 2]}, "must be a sequence of integers"),
+        ({"keys": ["a", "a"]}, "'a' came twice"),
+        ({"keys": ["000000000", "a"]}, "came twice"),
+        ({"keys": ["a"]}, "keys has 1 items, for 2 documents"),
+        ({"keys": "ab"}, "keys must be a list"),
+        ({"loss_masks": [[1], [2]]}, "only 0 and 1"),
+        ({"metas": {"a": 1, "b": 2}}, "metas must be a list"),
+    ],
+    ids=repr,
+)
+def test_if_one_of_many_documents_is_refused_none_is_written(tmp_path, bad, message):
+    with ts.ShardWriter(tmp_path) as writer:
+        writer.write_tokens([1])
+        with pytest.raises((TypeError, ValueError), match=message):
+            writer.write_documents(**{"documents": [[1], [2]]} | bad)
+        writer.write_tokens([2])
+    assert [s["__key__"] for s in ts.SampleDataset(tmp_path)] == ["000000000", "000000001"]
+
+
+def test_varied_samples_give_the_bytes_that_they_always_have(tmp_path):
+    assert varied.digests(tmp_path) == json.loads((GOLDEN / "written.json").read_text())
 
 
 def test_on_shard_reports_each_shard_once_it_is_whole(tmp_path):

@@ -19,9 +19,9 @@ from tokenstream.formats import compression, tar
 from tokenstream.formats.chunks import ChunkReader
 from tokenstream.formats.compression import Frame
 from tokenstream.formats.index.builder import table_ranges
-from tokenstream.formats.index.encoding import Block, encode_table
+from tokenstream.formats.index.encoding import Block, SampleColumns, encode_table
 from tokenstream.formats.index.table import RunTable
-from tokenstream.formats.samples.describe import SampleInfo, describe
+from tokenstream.formats.samples.describe import describe
 from tokenstream.formats.samples.keys import is_passed_over
 from tokenstream.storage import Storage, urls
 
@@ -104,14 +104,14 @@ class _Content:
         offset, size = table.block_offset[number], table.block_size[number]
         start, plain_size = run.byte_range[0] + offset, table.block_plain_size[number]
         origins: set[int] = set()  # where the block must begin in the tar, by each member
-        samples: list[tuple[int, SampleInfo]] = []
+        samples = SampleColumns()
         for sample in table.block_range(number):
             key, parts = table.keys[sample], []
             for extension, member_offset, _ in table.sample_members(sample):
                 member = self._take(f"{key}.{extension}")
                 origins.add(member.offset - member_offset)
                 parts.append((extension, member_offset, member.data))
-            samples.append((0, describe(key, parts, self._label)))
+            samples.add(0, describe(key, parts, self._label))
         if self._container == "zstd":
             for origin in origins:
                 for stored in table.slices(number) or [table.stored_block(number)]:

@@ -13,7 +13,7 @@ from tokenstream.formats import compression, limits, tar
 from tokenstream.formats.chunks import ChunkReader, Recorder, SeekableChunks
 from tokenstream.formats.compression import Frame
 from tokenstream.formats.index.builder import BLOCK_SIZE, IndexBuilder
-from tokenstream.formats.index.encoding import Block
+from tokenstream.formats.index.encoding import Block, SampleColumns
 from tokenstream.formats.index.manifest import ShardEntry, checksum, is_sequential
 from tokenstream.formats.samples.describe import SampleInfo, describe
 from tokenstream.formats.samples.keys import ClipNamesError, Grouper, RawSample
@@ -203,7 +203,7 @@ class _Cutter:
                     size=frame.end - frame.start,
                     plain_size=frame.plain_end - frame.plain_start,
                     checksum=block_hash.intdigest(),
-                    samples=[(-frame.plain_start, sample) for sample in samples],
+                    samples=SampleColumns((-frame.plain_start, sample) for sample in samples),
                 )
             )
 
@@ -279,8 +279,8 @@ def _lone_sample(url: str, kind: str, chunks: Iterator[bytes]) -> RawSample:
 def _scan_lone_file(url: str, sample: RawSample) -> tuple[ShardEntry, bytes]:
     (member,) = sample.members.values()
     size, index = len(member.data), IndexBuilder()
-    info = _describe(sample, urls.redact(url))
-    index.add_block(Block(0, size, size, xxhash.xxh3_64_intdigest(member.data), [(0, info)]))
+    samples = SampleColumns([(0, _describe(sample, urls.redact(url)))])
+    index.add_block(Block(0, size, size, xxhash.xxh3_64_intdigest(member.data), samples))
     index.end_table()
     index.end_run(size, checksum(member.data))
     return index.finish(urls.name(url), size, "file")

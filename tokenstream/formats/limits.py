@@ -7,6 +7,8 @@ from typing import NamedTuple
 from tokenstream.arguments import format_size, parse_size
 from tokenstream.errors import DamagedError
 
+SURELY_SMALL = 1 << 20  # Up to here, writers spare themselves the look at a variable.
+
 
 class Limit(NamedTuple):
     variable: str

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenstream import kernels
 from tokenstream.errors import DamagedError, DataError
 from tokenstream.formats import limits
 
@@ -22,9 +23,6 @@ MAGIC = b"\x93NUMPY"
 _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _END = struct.Struct("<4s4H2IH")
-# Version 2.0, UTF-8 names, stored, and 1980-01-01, the first date that zip can hold.
-_LOCAL_START = struct.pack("<4s5H", b"PK\3\4", 20, 0x800, 0, 0, 0x21)
-_CENTRAL_START = b"PK\1\2\x14\0" + _LOCAL_START[4:]
 _ZIP64 = 0xFFFFFFFF
 _USUAL_HEADER = re.compile(
     rb"\{'descr': '([<>|]\w+)', 'fortran_order': (True|False), 'shape': \(([\d, ]*)\), \} *\n"
@@ -182,42 +180,12 @@ def write_npy(array: NDArray[Any]) -> bytes:
     return npy_header(array.dtype, array.shape) + array.tobytes()
 
 
-class NpzLayout:
-    """An uncompressed npz with no timestamps, from its arrays' names, types and shapes."""
-
-    def __init__(self, arrays: Sequence[tuple[str, np.dtype[Any], tuple[int, ...]]]) -> None:
-        self.offsets: list[int] = []  # of each array's data
-        # For each array: the CRC of its npy header, and what follows its CRC in the two records.
-        self._entries: list[tuple[int, bytes, bytes]] = []
-        size = directory_size = 0
-        for name, dtype, shape in arrays:
-            label, header = name.encode() + b".npy", npy_header(dtype, shape)
-            length = len(header) + math.prod(shape) * dtype.itemsize
-            if size + length >= _ZIP64:
-                raise ValueError("One npz holds less than 4 GiB. Split the sample.")
-            sizes = struct.pack("<2I2H", length, length, len(label), 0)
-            central = sizes + struct.pack("<3H2I", 0, 0, 0, 0, size) + label
-            self._entries.append((zlib.crc32(header), sizes + label + header, central))
-            self.offsets.append(size + _LOCAL.size + len(label) + len(header))
-            size += _LOCAL.size + len(label) + length
-            directory_size += _CENTRAL.size + len(label)
-        self._end = _END.pack(b"PK\5\6", 0, 0, len(arrays), len(arrays), directory_size, size, 0)
-        self.size = size + directory_size + _END.size
-
-    def parts(self, values: Sequence[bytes]) -> list[bytes]:
-        """The file's pieces, given each array's bytes."""
-        body: list[bytes] = []
-        directory: list[bytes] = []
-        for number, (header_crc, local, central) in enumerate(self._entries):
-            crc = zlib.crc32(values[number], header_crc).to_bytes(4, "little")
-            body += _LOCAL_START, crc, local, values[number]
-            directory += _CENTRAL_START, crc, central
-        return [*body, *directory, self._end]
-
-
 def write_npz(arrays: Sequence[tuple[str, NDArray[Any]]]) -> bytes:
-    layout = NpzLayout([(name, array.dtype, array.shape) for name, array in arrays])
-    return b"".join(layout.parts([array.tobytes() for _, array in arrays]))
+    """Uncompressed, and with no timestamps."""
+    pieces: list[bytes] = []
+    for name, array in arrays:
+        pieces += name.encode() + b".npy", npy_header(array.dtype, array.shape), array.tobytes()
+    return kernels.encode.npz(tuple(pieces))
 
 
 def _damaged(what: str, cause: str) -> DamagedError:

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from tokenstream import errors
+from tokenstream import errors, kernels
 from tokenstream.errors import DamagedError
 from tokenstream.formats import limits
 from tokenstream.formats.chunks import ChunkReader
@@ -20,10 +20,6 @@ SHARD_METADATA = "manifest.json"
 
 _ZEROS = bytes(RECORD)
 _BLOCKING = 20 * RECORD  # what tar programs pad an archive to, if they pad it
-_OWNER = b"0000644\0" + b"0000000\0" * 2
-_MTIME = b"00000000000\0"
-_TAIL = (b"0" + bytes(100) + b"ustar\x0000").ljust(RECORD - 156, b"\0")
-_FIXED_SUM = sum(_OWNER + _MTIME + b" " * 8 + _TAIL)
 _FILE_TYPES = b"0\x007"
 _TYPES_WITHOUT_DATA = b"123456"
 _EXTENSION_TYPES = b"xXgLK"
@@ -31,13 +27,15 @@ _EXTENSION_TYPES = b"xXgLK"
 
 def header(name: str, size: int) -> bytes:
     """The header of a regular file. It holds no time or owner, so equal input gives equal bytes."""
-    if len(name) > 100 or not name.isascii() or size >= 8**11:
-        info = tarfile.TarInfo(name)
-        info.size = size
-        return info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
-    encoded, length = name.encode(), b"%011o\0" % size
-    checksum = b"%06o\0 " % (_FIXED_SUM + _byte_sum(encoded + length))
-    return b"".join((encoded.ljust(100, b"\0"), _OWNER, length, _MTIME, checksum, _TAIL))
+    if fits_ustar(name, size):
+        return kernels.encode.tar_header(name, size)
+    info = tarfile.TarInfo(name)
+    info.size = size
+    return info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+
+
+def fits_ustar(name: str, size: int) -> bool:
+    return len(name) <= 100 and name.isascii() and size < 8**11
 
 
 def padding(size: int) -> bytes:

@@ -11,8 +11,8 @@ from tokenstream.kernels.choice import use_compiled
 ARE_COMPILED = use_compiled()
 
 if TYPE_CHECKING or ARE_COMPILED:
-    from tokenstream.kernels.compiled import batch, fit, gather, shuffle, table
+    from tokenstream.kernels.compiled import batch, encode, fit, gather, shuffle, table
 else:
-    from tokenstream.kernels.twins import batch, fit, gather, shuffle, table
+    from tokenstream.kernels.twins import batch, encode, fit, gather, shuffle, table
 
-__all__ = ["ARE_COMPILED", "batch", "fit", "gather", "shuffle", "table"]
+__all__ = ["ARE_COMPILED", "batch", "encode", "fit", "gather", "shuffle", "table"]

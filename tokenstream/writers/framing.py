@@ -5,9 +5,10 @@ name only when `store` has returned.
 """
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from itertools import groupby
+from typing import NamedTuple, cast
 
 import xxhash
 import zstandard
@@ -15,11 +16,11 @@ import zstandard
 from tokenstream.errors import StorageError
 from tokenstream.formats import compression, tar
 from tokenstream.formats.index.builder import IndexBuilder
-from tokenstream.formats.index.encoding import Block
+from tokenstream.formats.index.encoding import Block, SampleColumns
 from tokenstream.formats.index.manifest import ShardEntry
 from tokenstream.formats.index.table import HUGE_BLOCK, SLICE_SIZE
-from tokenstream.formats.samples.describe import SampleInfo
-from tokenstream.formats.samples.encode import EncodedSample
+from tokenstream.formats.samples.documents import TokenSample, encode_documents
+from tokenstream.formats.samples.encode import EncodedSample, Sample
 from tokenstream.storage import Storage, urls
 
 _TABLE_BYTES_PER_SAMPLE = 16
@@ -31,15 +32,13 @@ class EncodedBlock(NamedTuple):
     data: bytes
     plain_size: int
     checksum: int
-    samples: list[tuple[int, SampleInfo]]  # Each with its offset in the plain block.
+    samples: SampleColumns
     slices: list[tuple[int, int]]  # Of a huge block: each one's stored size, and checksum.
 
 
-def encode_block(
-    chunks: list[bytes], samples: list[tuple[int, SampleInfo]], level: int | None
-) -> EncodedBlock:
+def encode_block(pending: Sequence[Sample], level: int | None) -> EncodedBlock:
     """With no `level`, the block is not compressed."""
-    plain = b"".join(chunks)
+    plain, samples = _join(pending)
     if not _needs_slices(plain, samples):
         data = plain if level is None else compression.compress_frame(plain, level)
         return EncodedBlock(data, len(plain), xxhash.xxh3_64_intdigest(plain), samples, [])
@@ -52,12 +51,25 @@ def encode_block(
     return EncodedBlock(data, len(plain), xxhash.xxh3_64_intdigest(plain), samples, slices)
 
 
-def _needs_slices(plain: bytes, samples: list[tuple[int, SampleInfo]]) -> bool:
+def _join(samples: Sequence[Sample]) -> tuple[bytes, SampleColumns]:
+    chunks, columns, size = [], SampleColumns(), 0
+    for kind, alike in groupby(samples, type):
+        if kind is TokenSample:
+            chunks.append(encode_documents(cast(list[TokenSample], list(alike)), size, columns))
+            size += len(chunks[-1])
+            continue
+        for data, info in cast(Iterator[EncodedSample], alike):
+            chunks.append(data)
+            columns.add(size, info)
+            size += len(data)
+    return b"".join(chunks), columns
+
+
+def _needs_slices(plain: bytes, samples: SampleColumns) -> bool:
     """Only arrays are read in pieces. Audio, which has checksums, is read by whole blocks."""
     if len(plain) <= HUGE_BLOCK:
         return False
-    members = [member for _, sample in samples for member in sample.members]
-    return any(member.arrays for member in members) and not any(m.checksum for m in members)
+    return bool(samples.kinds) and not any(samples.numbers["member_checksum"])
 
 
 class BlockFile:
@@ -100,7 +112,7 @@ class BlockFile:
                 block.slices,
             )
         )
-        self.keys += [sample.key for _, sample in block.samples]
+        self.keys += block.samples.keys
         self._tail_hash.reset()
         self._append(block.data)
         self._frames += _frame_sizes(block)
@@ -172,9 +184,9 @@ class PlainFile:
         self.size = 0
         self._file = storage.create(url)
 
-    def add(self, sample: EncodedSample) -> None:
+    def add(self, sample: Sample) -> None:
         self.size += self._file.write(sample.data)
-        self.keys.append(sample.info.key)
+        self.keys.append(sample.key)
 
     def store(self, metadata: bytes | None) -> None:
         self.size += self._file.write(tar.ending(metadata))
@@ -196,10 +208,10 @@ class OneFrameFile:
         with self._spooling():
             self._spool = tempfile.TemporaryFile()  # noqa: SIM115
 
-    def add(self, sample: EncodedSample) -> None:
+    def add(self, sample: Sample) -> None:
         with self._spooling():
             self._spool.write(sample.data)
-        self.keys.append(sample.info.key)
+        self.keys.append(sample.key)
 
     def store(self, metadata: bytes | None) -> None:
         compressor = zstandard.ZstdCompressor(level=self._level, write_checksum=True)

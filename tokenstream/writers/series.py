@@ -11,8 +11,7 @@ from types import TracebackType
 from tokenstream.arguments import parse_size, whole_number
 from tokenstream.formats.index.builder import BLOCK_SIZE
 from tokenstream.formats.index.manifest import ShardEntry, index_name
-from tokenstream.formats.samples.describe import SampleInfo
-from tokenstream.formats.samples.encode import EncodedSample
+from tokenstream.formats.samples.encode import Sample
 from tokenstream.runtime.threads import ThreadPool, usable_cores
 from tokenstream.storage import Storage, urls
 from tokenstream.writers.framing import (
@@ -61,9 +60,9 @@ def check_options(format: str, shard_size: int | str, level: int = DEFAULT_LEVEL
 class ShardSeries:
     """Writes shard number n to `<url>/<name(n)>`. No manifest.
 
-    Blocks are compressed and shards stored on background threads. Shards are cut as their blocks
-    leave the compressor in order, so threads never change a byte. After any failure samples may be
-    lost, so the series stops, and leaves only the shards that are whole.
+    Blocks are encoded and compressed, and shards stored, on background threads. Shards are cut as
+    their blocks leave the compressor in order, so threads never change a byte. After any failure
+    samples may be lost, so the series stops, and leaves only the shards that are whole.
 
     Args:
         indexed: Store each shard's index too, and gather the shards' `entries` for a manifest.
@@ -107,8 +106,7 @@ class ShardSeries:
         self._uploader = ThreadPool(1, "store")
 
         # A sample's way: the open block, the compressors, the open shard, the uploads.
-        self._chunks: list[bytes] = []
-        self._samples: list[tuple[int, SampleInfo]] = []
+        self._samples: list[Sample] = []
         self._block_bytes = 0
         self._blocks: deque[Future[EncodedBlock]] = deque()
         self._block_file: BlockFile | None = None
@@ -118,26 +116,28 @@ class ShardSeries:
         self._shards_begun = 0
         self._last_key: str | None = None
 
-    def add(self, sample: EncodedSample) -> None:
-        """A sample that is refused for its key leaves the series usable."""
+    def add(self, *samples: Sample) -> None:
+        """If one is refused for its key, none is added, and the series stays usable."""
         self.require_open()
-        data, info = sample
-        if info.key == self._last_key:
-            raise ValueError(
-                f"The key {info.key!r} came twice in a row, which readers take for one sample. "
-                "Give each sample a key of its own."
-            )
+        key = self._last_key
+        for sample in samples:
+            if sample.key == key:
+                raise ValueError(
+                    f"The key {key!r} came twice in a row, which readers take for one sample. "
+                    "Give each sample a key of its own."
+                )
+            key = sample.key
         try:  # As `stopping_on_error` does, which is too slow to enter for each sample.
-            self._last_key = info.key
-            if not self._has_blocks:
-                self._open_unblocked_file().add(sample)
-                return
-            self._chunks.append(data)
-            self._samples.append((self._block_bytes, info))
-            self._block_bytes += len(data)
-            if self._block_bytes >= self._block_size:
-                self._end_block()
-                self._write_blocks(keep=2 * self._threads)
+            self._last_key = key
+            for sample in samples:
+                if not self._has_blocks:
+                    self._open_unblocked_file().add(sample)
+                    continue
+                self._samples.append(sample)
+                self._block_bytes += sample.size
+                if self._block_bytes >= self._block_size:
+                    self._end_block()
+                    self._write_blocks(keep=2 * self._threads)
             if self._uploads:
                 self._report_uploads(keep=_UPLOADS_PENDING)
         except BaseException:
@@ -244,9 +244,7 @@ class ShardSeries:
 
     def _end_block(self) -> None:
         if self._samples:
-            block = self._compressors.submit(encode_block, self._chunks, self._samples, self._level)
-            self._blocks.append(block)
-            self._chunks = []
+            self._blocks.append(self._compressors.submit(encode_block, self._samples, self._level))
             self._samples = []
             self._block_bytes = 0
 

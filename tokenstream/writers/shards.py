@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from types import TracebackType
 from typing import Any
@@ -11,13 +11,8 @@ from tokenstream.arguments import whole_number
 from tokenstream.catalog.listing import is_shard_name
 from tokenstream.errors import DataError
 from tokenstream.formats.bf16.container import Profile
-from tokenstream.formats.samples.encode import (
-    TOKENS,
-    Bf16Mode,
-    EncodedSample,
-    encode_sample,
-    encode_tokens,
-)
+from tokenstream.formats.samples.documents import TOKENS
+from tokenstream.formats.samples.encode import Bf16Mode, encode_sample, encode_tokens
 from tokenstream.storage import Storage, urls
 from tokenstream.writers.folder import Folder
 from tokenstream.writers.series import DEFAULT_LEVEL, ShardSeries, State, StoredShard, check_options
@@ -113,15 +108,49 @@ class ShardWriter:
             meta: Plain data. `where` and `split` can use its numbers and short strings.
             extras: Arrays or tensors by name, each with one entry for each token on its first axis.
         """
-        key = f"{self._count:09d}" if key is None else key
-        self._add(
+        key = str(self._count).zfill(9) if key is None else key
+        self._series.add(
             encode_tokens(key, ids, loss_mask=loss_mask, meta=meta, extras=extras, bf16=self._bf16)
         )
+        self._count += 1
         self._info["field"] = TOKENS
+
+    def write_documents(
+        self,
+        documents: Iterable[Any],
+        *,
+        keys: Iterable[str] | None = None,
+        loss_masks: Iterable[Any] | None = None,
+        metas: Iterable[Mapping[str, Any] | None] | None = None,
+    ) -> None:
+        """Write many documents, as `write_tokens` would. If one is refused, none is written.
+
+        Args:
+            documents: Each one's ids, such as a tokenizer's batch or the rows of an array.
+            keys, loss_masks, metas: One for each document. A mask or a meta may be None.
+        """
+        documents = list(documents)
+        count = len(documents)
+        if keys is None:
+            keys = [str(number).zfill(9) for number in range(self._count, self._count + count)]
+        rows = zip(
+            _one_for_each(keys, "keys", count),
+            documents,
+            _one_for_each(loss_masks, "loss_masks", count),
+            _one_for_each(metas, "metas", count),
+            strict=True,
+        )
+        self._series.add(
+            *[encode_tokens(key, ids, loss_mask=mask, meta=meta) for key, ids, mask, meta in rows]
+        )
+        if count:
+            self._count += count
+            self._info["field"] = TOKENS
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Write any WebDataset sample: a `__key__`, and a value for each extension."""
-        self._add(encode_sample(sample, bf16=self._bf16))
+        self._series.add(encode_sample(sample, bf16=self._bf16))
+        self._count += 1
 
     def next_shard(self) -> None:
         """End the current shard here, whatever its size."""
@@ -159,10 +188,6 @@ class ShardWriter:
         else:
             self._series.stop(State.FAILED)
 
-    def _add(self, sample: EncodedSample) -> None:
-        self._series.add(sample)
-        self._count += 1
-
     def _replaces_shards(self) -> bool:
         if manifest := self._folder.manifest():
             return bool(manifest.shards)
@@ -170,3 +195,12 @@ class ShardWriter:
 
     def _abandon(self) -> None:
         self._folder.abandon(keep_shards=bool(self._series.entries))
+
+
+def _one_for_each(values: Iterable[Any] | None, name: str, count: int) -> list[Any]:
+    if isinstance(values, str | Mapping):
+        raise TypeError(f"{name} must be a list, with an item for each document")
+    items = [None] * count if values is None else list(values)
+    if len(items) != count:
+        raise ValueError(f"{name} has {len(items):,} items, for {count:,} documents")
+    return items

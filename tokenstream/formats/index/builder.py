@@ -66,7 +66,7 @@ class IndexBuilder:
 
     def add_block(self, block: Block) -> None:
         self._blocks.append(block)
-        self._payload += sum([sample.payload for _, sample in block.samples])
+        self._payload += block.samples.payload
         self._plain_size += block.plain_size
 
     def end_table(self) -> bytes:
@@ -77,7 +77,7 @@ class IndexBuilder:
         self._runs["payload"].append(self._payload)
         self._runs["table_size"].append(len(table))
         self._all_packed_json = self._all_packed_json and all(
-            layouts.is_packed_key(sample.key) for b in self._blocks for _, sample in b.samples
+            layouts.is_packed_key(key) for block in self._blocks for key in block.samples.keys
         )
         self._blocks, self._payload, self._plain_size = [], 0, 0
         return table

@@ -1,8 +1,9 @@
 """Writing a run's table, which `table.py` reads."""
 
 import json
-from collections.abc import Sequence
-from typing import NamedTuple
+from array import array
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,39 +11,83 @@ from tokenstream.formats import compression, npy
 from tokenstream.formats.index.table import PLAIN_VERSION, VERSION
 from tokenstream.formats.samples.describe import ArrayKind, SampleInfo
 
+T = TypeVar("T", bound=Hashable)
+
+_MEMBER_COLUMNS = ("member_offset", "member_size", "member_checksum", "member_arrays")
+_ARRAY_COLUMNS = ("array_offset", "array_shape")
+
+
+class SampleColumns:
+    """What a table holds of some samples. `placed` are the first, as `add` takes them."""
+
+    def __init__(self, placed: Iterable[tuple[int, SampleInfo]] = ()) -> None:
+        self.keys: list[str] = []
+        self.meta: list[dict[str, Any] | None] = []
+        self.extensions: list[str] = []  # of each member
+        self.kinds: list[ArrayKind] = []  # of each array
+        names = ("sample_members", *_MEMBER_COLUMNS, *_ARRAY_COLUMNS)
+        self.numbers = {name: array("Q") for name in names}
+        self.payload = 0
+        for origin, sample in placed:
+            self.add(origin, sample)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def add(self, origin: int, sample: SampleInfo) -> None:
+        """`origin` and a member's offset add up to its offset in the block."""
+        numbers = self.numbers
+        self.keys.append(sample.key)
+        self.meta.append(sample.meta)
+        self.payload += sample.payload
+        numbers["sample_members"].append(len(sample.members))
+        for member in sample.members:
+            self.extensions.append(member.extension)
+            numbers["member_offset"].append(origin + member.offset)
+            numbers["member_size"].append(member.size)
+            numbers["member_checksum"].append(member.checksum)
+            numbers["member_arrays"].append(len(member.arrays))
+            for kind, offset, shape in member.arrays:
+                self.kinds.append(kind)
+                numbers["array_offset"].append(offset)
+                numbers["array_shape"].extend(shape)
+
+    def extend(self, other: "SampleColumns") -> None:
+        self.keys += other.keys
+        self.meta += other.meta
+        self.extensions += other.extensions
+        self.kinds += other.kinds
+        self.payload += other.payload
+        for name, column in other.numbers.items():
+            self.numbers[name] += column
+
 
 class Block(NamedTuple):
     offset: int  # of its stored bytes, from the start of the run
     size: int
     plain_size: int
     checksum: int  # of its plain bytes
-    # Each sample, after the number to add to its members' offsets to get offsets in the block.
-    samples: Sequence[tuple[int, SampleInfo]]
+    samples: SampleColumns
     slices: Sequence[tuple[int, int]] = ()  # each one's stored size, and checksum
 
 
 def encode_table(blocks: Sequence[Block]) -> bytes:
-    placed = [pair for block in blocks for pair in block.samples]
-    samples = [sample for _, sample in placed]
-    members = [member for sample in samples for member in sample.members]
-    arrays = [array for member in members for array in member.arrays]
-    extensions: dict[str, int] = {}
-    kinds: dict[ArrayKind, int] = {}
-    columns = {
+    samples = SampleColumns()
+    for block in blocks:
+        samples.extend(block.samples)
+    extensions, member_extension = _numbered(samples.extensions)
+    kinds, array_kind = _numbered(samples.kinds)
+    columns: dict[str, Sequence[int]] = {
         "block_offset": [block.offset for block in blocks],
         "block_size": [block.size for block in blocks],
         "block_plain_size": [block.plain_size for block in blocks],
         "block_checksum": [block.checksum for block in blocks],
         "block_samples": [len(block.samples) for block in blocks],
-        "sample_members": [len(sample.members) for sample in samples],
-        "member_extension": [extensions.setdefault(m.extension, len(extensions)) for m in members],
-        "member_offset": [origin + m.offset for origin, sample in placed for m in sample.members],
-        "member_size": [member.size for member in members],
-        "member_checksum": [member.checksum for member in members],
-        "member_arrays": [len(member.arrays) for member in members],
-        "array_kind": [kinds.setdefault(array.kind, len(kinds)) for array in arrays],
-        "array_offset": [array.offset for array in arrays],
-        "array_shape": [length for array in arrays for length in array.shape],
+        "sample_members": samples.numbers["sample_members"],
+        "member_extension": member_extension,
+        **{name: samples.numbers[name] for name in _MEMBER_COLUMNS},
+        "array_kind": array_kind,
+        **{name: samples.numbers[name] for name in _ARRAY_COLUMNS},
     }
     if slices := [each for block in blocks for each in block.slices]:
         columns["block_slices"] = [len(block.slices) for block in blocks]
@@ -50,9 +95,9 @@ def encode_table(blocks: Sequence[Block]) -> bytes:
         columns["slice_checksum"] = [slice_checksum for _, slice_checksum in slices]
     version = VERSION if slices else PLAIN_VERSION
     texts = {
-        "header": {"version": version, "extensions": list(extensions), "kinds": list(kinds)},
-        "keys": [sample.key for sample in samples],
-        "meta": [s.meta for s in samples] if any(s.meta for s in samples) else None,
+        "header": {"version": version, "extensions": extensions, "kinds": kinds},
+        "keys": samples.keys,
+        "meta": samples.meta if any(samples.meta) else None,
     }
     entries = [
         (name, np.frombuffer(json.dumps(value, separators=(",", ":")).encode(), np.uint8))
@@ -62,3 +107,9 @@ def encode_table(blocks: Sequence[Block]) -> bytes:
         column = np.array(values, np.uint64)
         entries.append((name, column.astype(np.min_scalar_type(column.max(initial=0)))))
     return compression.compress_frame(npy.write_npz(entries), level=1)
+
+
+def _numbered(values: Sequence[T]) -> tuple[list[T], Sequence[int]]:
+    """The distinct values as they first appear, and each value's place among them."""
+    places = {value: place for place, value in enumerate(dict.fromkeys(values))}
+    return list(places), array("Q", map(places.__getitem__, values))

@@ -5,12 +5,12 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenstream import kernels
 from tokenstream.errors import DataError
 from tokenstream.formats import limits, npy, tar
 from tokenstream.formats.bf16 import arrays as bf16_arrays
@@ -23,31 +23,33 @@ from tokenstream.formats.samples.decode import (
     member_type,
 )
 from tokenstream.formats.samples.describe import (
-    SAMPLE_PAYLOAD,
-    ArrayInfo,
-    ArrayKind,
-    MemberInfo,
     SampleInfo,
-    array_payload,
     describe,
     scalar_meta,
 )
+from tokenstream.formats.samples.documents import LOSS_MASK, TOKENS, TokenSample
 from tokenstream.formats.samples.keys import is_passed_over
-
-TOKENS = "tokens"
-LOSS_MASK = "loss_mask"
 
 Bf16Mode = str | Profile  # "plain", "fast", or the profile to code with
 
 _SIMPLE_KEY = re.compile(r"[0-9A-Za-z][0-9A-Za-z_-]*")
-_UINT8, _UINT16, _UINT32 = np.dtype("u1"), np.dtype("<u2"), np.dtype("<u4")
 _IMAGE_TYPES = ("jpg", "jpeg", "png", "ppm", "pgm", "pbm", "tiff", "tif")
-_SURELY_SMALL = 1 << 20
 
 
 class EncodedSample(NamedTuple):
     data: bytes  # whole tar members
     info: SampleInfo  # with offsets into `data`
+
+    @property
+    def key(self) -> str:
+        return self.info.key
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+
+Sample = EncodedSample | TokenSample
 
 
 def encode_tokens(
@@ -58,59 +60,25 @@ def encode_tokens(
     meta: Mapping[str, Any] | None = None,
     extras: Mapping[str, Any] | None = None,
     bf16: Bf16Mode = "plain",
-) -> EncodedSample:
+) -> Sample:
     """`<key>.npz`, holding `tokens` and, where given, `loss_mask`, the extras and `_meta`."""
     check_key(key)
     tokens = narrow_tokens(ids, key)
-    arrays = [(TOKENS, tokens)]
-    if loss_mask is not None:
-        arrays.append((LOSS_MASK, _mask(loss_mask, tokens, key)))
-    if extras:
-        checked = [(name, _extra(name, value, tokens, key)) for name, value in extras.items()]
+    mask = None if loss_mask is None else _mask(loss_mask, tokens, key)
+    if meta is not None and not isinstance(meta, Mapping):
+        raise TypeError(f"Sample {key!r}: meta must be a dict, not {type(meta).__name__}")
+    text = None if meta is None else dump_json(dict(meta), key)
+    if not extras:
+        scalars = None if text is None else scalar_meta(json.loads(text.decode())) or None
+        return TokenSample(key, tokens, mask, text, scalars)
+    arrays = {TOKENS: tokens} if mask is None else {TOKENS: tokens, LOSS_MASK: mask}
+    for name, value in extras.items():
         # An empty list has no dtype of its own, and NumPy's guess would widen every other sample's.
-        arrays += [(name, a) for name, a in checked if len(a) or hasattr(extras[name], "dtype")]
-    scalars = None
-    if meta is not None:
-        if not isinstance(meta, Mapping):
-            raise TypeError(f"Sample {key!r}: meta must be a dict, not {type(meta).__name__}")
-        text = dump_json(dict(meta), key)
-        arrays.append(("_meta", np.frombuffer(text, np.uint8)))
-        scalars = scalar_meta(json.loads(text)) or None
-    if extras:
-        return encode_sample({"__key__": key, "npz": dict(arrays)}, bf16=bf16)
-
-    specs, values = [], []
-    for name, array in arrays:
-        specs.append((name, array.dtype, array.shape))
-        values.append(array.tobytes())
-    layout, member, padding, payload = _token_member(*specs)
-    if layout.size > _SURELY_SMALL:
-        limits.MEMBER.check(layout.size, f"The member {key + '.npz'!r}")
-    head = tar.header(key + ".npz", layout.size)
-    if len(head) != tar.RECORD:
-        member = member._replace(offset=len(head))
-    data = b"".join([head, *layout.parts(values), padding])
-    return EncodedSample(data, SampleInfo(key, (member,), scalars, payload))
-
-
-@lru_cache(maxsize=8192)
-def _token_member(
-    *arrays: tuple[str, np.dtype[Any], tuple[int, ...]],
-) -> tuple[npy.NpzLayout, MemberInfo, bytes, int]:
-    """All of a document that depends only on its length, including what `describe` would find."""
-    layout = npy.NpzLayout(arrays)
-    infos = tuple(
-        ArrayInfo(ArrayKind(name, dtype.str, len(shape), "raw"), offset, shape)
-        for (name, dtype, shape), offset in zip(arrays, layout.offsets, strict=True)
-        if name != "_meta"
-    )
-    payload = SAMPLE_PAYLOAD + sum(map(array_payload, infos))
-    return (
-        layout,
-        MemberInfo("npz", tar.RECORD, layout.size, infos),
-        tar.padding(layout.size),
-        payload,
-    )
+        if len(array := _extra(name, value, tokens, key)) or hasattr(value, "dtype"):
+            arrays[name] = array
+    if text is not None:
+        arrays["_meta"] = np.frombuffer(text, np.uint8)
+    return encode_sample({"__key__": key, "npz": arrays}, bf16=bf16)
 
 
 def encode_sample(sample: Mapping[str, Any], *, bf16: Bf16Mode = "plain") -> EncodedSample:
@@ -134,7 +102,7 @@ def encode_members(key: str, encoded: Mapping[str, bytes]) -> EncodedSample:
     """A sample from its members' bytes, by extension."""
     if not encoded:
         raise ValueError(f"Sample {key!r} has no members, so it would not read back.")
-    if (total := sum(map(len, encoded.values()))) > _SURELY_SMALL:
+    if (total := sum(map(len, encoded.values()))) > limits.SURELY_SMALL:
         limits.BLOCK.check(total, f"The sample {key!r}")
     chunks, parts, size = [], [], 0
     for extension, data in encoded.items():
@@ -151,7 +119,7 @@ def encode_members(key: str, encoded: Mapping[str, bytes]) -> EncodedSample:
 def check_key(key: object) -> None:
     if not isinstance(key, str):
         raise TypeError(f"A key must be a string, not {key!r}")
-    if _SIMPLE_KEY.fullmatch(key):
+    if key.isdigit() or _SIMPLE_KEY.fullmatch(key):
         return
     folders = key.split("/")
     name = folders.pop()
@@ -180,25 +148,24 @@ def to_numpy(value: Any) -> NDArray[Any]:
 
 
 def narrow_tokens(ids: Any, key: str) -> NDArray[Any]:
-    """`ids` as the narrowest of uint8, uint16 and uint32 that holds them."""
+    """A copy of `ids` in C order, as the narrowest of uint8, uint16 and uint32 that holds them."""
     array = to_numpy(ids)
     if not array.ndim:
         raise TypeError(f"Sample {key!r}: tokens must be a sequence of integers, not {ids!r:.60}")
+    if (tokens := kernels.encode.narrowed(array, 32)) is not None:
+        return tokens
     if not array.size:
-        return array.astype(_UINT8)
+        return array.astype(np.uint8)
     kind = array.dtype.kind
     if kind not in "iu" and not (kind == "O" and all(type(i) is int for i in array.flat)):
         raise TypeError(f"Sample {key!r}: tokens must be integers, not {array.dtype}")
-    # argmax is several times quicker than max on short arrays.
-    lowest = 0 if kind == "u" else array.item(array.argmin())
-    highest = array.item(array.argmax())
+    lowest, highest = int(array.min()), int(array.max())
     if lowest < 0 or highest >> 32:
         raise ValueError(
             f"Sample {key!r}: token ids must be from 0 to 4,294,967,295, "
             f"but one is {lowest if lowest < 0 else highest:,}"
         )
-    dtype = _UINT32 if highest >> 16 else _UINT16 if highest >> 8 else _UINT8
-    return array.astype(dtype, copy=False)
+    return array.astype(np.min_scalar_type(highest), "C")
 
 
 def dump_json(value: Any, key: str) -> bytes:
@@ -219,10 +186,12 @@ def _mask(loss_mask: Any, tokens: NDArray[Any], key: str) -> NDArray[Any]:
         raise ValueError(
             f"Sample {key!r}: loss_mask has the shape {mask.shape}, and the tokens {tokens.shape}"
         )
-    flags = mask != 0
-    if mask.dtype.kind not in "biuf" or not np.array_equal(mask, flags):
+    kind = mask.dtype.kind
+    if kind == "b" or (kind == "f" and np.array_equal(mask, mask != 0)):
+        return mask.astype(np.uint8, "C")
+    if (flags := kernels.encode.narrowed(mask, 1)) is None:
         raise ValueError(f"Sample {key!r}: loss_mask may hold only 0 and 1")
-    return np.asarray(flags).view(np.uint8)
+    return flags
 
 
 def _extra(name: str, value: Any, tokens: NDArray[Any], key: str) -> NDArray[Any]:

@@ -17,7 +17,7 @@ from tokenstream.errors import DataError
 from tokenstream.formats import layouts
 from tokenstream.formats.bf16.container import Profile
 from tokenstream.formats.index.manifest import ShardEntry, content_digest, digest
-from tokenstream.formats.samples.encode import TOKENS
+from tokenstream.formats.samples.documents import TOKENS
 from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.storage import FileInfo, Storage, urls

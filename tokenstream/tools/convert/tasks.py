@@ -13,7 +13,7 @@ from tokenstream.errors import DataError
 from tokenstream.formats import layouts
 from tokenstream.formats.index.manifest import ShardEntry, index_name
 from tokenstream.formats.samples.encode import (
-    EncodedSample,
+    Sample,
     dump_json,
     encode_members,
     encode_tokens,
@@ -128,7 +128,7 @@ class Converter:
 
     def _encoded(
         self, samples: Samples, keys: NeighbourKeys, videos: list[dict[str, Any]]
-    ) -> Iterator[EncodedSample]:
+    ) -> Iterator[Sample]:
         if self.layout == "samples":
             for sample in samples:
                 yield encode_members(keys.apart(sample.key), sample.members)

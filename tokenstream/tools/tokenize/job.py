@@ -10,7 +10,7 @@ from typing import Any
 from tokenstream.arguments import whole_number
 from tokenstream.errors import DataError, check_version
 from tokenstream.formats.index.manifest import Manifest, digest
-from tokenstream.formats.samples.encode import TOKENS
+from tokenstream.formats.samples.documents import TOKENS
 from tokenstream.runtime.processes import FanOut
 from tokenstream.storage import Storage, urls
 from tokenstream.text.examples import DOCUMENT, ExampleCounts, ExampleMaker
