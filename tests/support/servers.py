@@ -33,7 +33,12 @@ def need_program(name):
 def no_real_accounts(tmp_path_factory):
     """A developer's own keys, node and cache settings never reach a test."""
     nowhere = tmp_path_factory.mktemp("no-settings")
-    ours = ("TOKENSTREAM_CACHE_SIZE", "TOKENSTREAM_TIMEOUT", "TOKENSTREAM_RETRY")
+    ours = (
+        "TOKENSTREAM_CACHE_SIZE",
+        "TOKENSTREAM_SHARED_CACHE",
+        "TOKENSTREAM_TIMEOUT",
+        "TOKENSTREAM_RETRY",
+    )
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.startswith(("R2_", "AWS_", "IPFS", "LIGHTHOUSE_", *ours)):

@@ -15,7 +15,7 @@ import tokenstream as ts
 from tests.support import GOLDEN
 from tests.support.text import chat, documents, files, manifest, samples, texts, write_lines
 from tokenstream.runtime import progress
-from tokenstream.storage import Storage
+from tokenstream.storage import Storage, leases
 from tokenstream.tools.tokenize import shuffle, stages
 from tokenstream.writers import lease
 from tokenstream.writers.claims import Owner
@@ -264,14 +264,14 @@ def test_another_machines_lease_is_taken_over_only_once_it_stops_changing(tmp_pa
             if (renewal := next(renewals, None)) is not None:
                 path.write_text(json.dumps({"machine": "other", "time": renewal}))
 
-    monkeypatch.setattr(lease, "time", Time)
+    monkeypatch.setattr(leases, "time", Time)
     with lease.lease(Storage(), str(tmp_path), Owner(Storage(), str(tmp_path))):
         assert 260 <= clock[0] < 280
     assert not path.exists()
 
 
 def test_a_held_lease_is_renewed(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "_RENEW_SECONDS", 0.01)
+    monkeypatch.setattr(lease, "_TIMING", leases.Timing(renew=0.01, expire=60, poll=1))
     with lease.lease(Storage(), str(tmp_path), Owner(Storage(), str(tmp_path))):
         first = (tmp_path / lease.LEASE_NAME).read_text()
         while (tmp_path / lease.LEASE_NAME).read_text() == first:

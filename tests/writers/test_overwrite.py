@@ -300,9 +300,7 @@ def test_a_job_that_was_paused_past_its_lease_changes_nothing(tmp_path, monkeypa
             seen["paused"] = True
             with monkeypatch.context() as other_machine:
                 other_machine.setenv("TOKENSTREAM_CACHE", str(tmp_path / "other"))
-                other_machine.setattr(lease, "_EXPIRE_SECONDS", 0)
-                other_machine.setattr(lease, "_POLL_SECONDS", 0.01)
-                other_machine.setattr(lease, "_RENEW_SECONDS", 0.01)
+                other_machine.setattr(lease, "_TIMING", lease.Timing(0.01, 0, 0.01))
                 run(out, NEW, overwrite=True)
             (out / lease.LEASE_NAME).write_text("a third job's")
             seen["files"] = files(out)

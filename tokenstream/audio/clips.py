@@ -1,6 +1,6 @@
 """A corpus's clips, each with its text and the place of its audio.
 
-They are worked out once for each machine and kept in a file in the cache. Only two numbers for
+They are worked out once and kept in a file in the cache. Only two numbers for
 each clip stay in memory: its duration, and where its record ends in that file.
 """
 
@@ -28,10 +28,12 @@ from tokenstream.errors import DataError, StorageError
 from tokenstream.formats.index.manifest import digest
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
-from tokenstream.storage.cache import derived
+from tokenstream.storage.cache import derived, shared
 
 _VERSION = 3
 _STAT_THREADS = 16
+
+_Loaded = tuple[dict[str, Any], Any, Any]
 
 
 class AudioPlace(NamedTuple):
@@ -115,13 +117,21 @@ class ClipTable:
 
     def _open(self, expected: str | None = None) -> dict[str, Any]:
         path = derived.path(self._name)
-        with derived.lock(self._name):
-            if not (found := _load(path)):
-                try:
-                    self._write(path)
-                except StorageError:
-                    self._write(path := _spare_folder(os.getpid()) / self._name)
-                found = _load(path)
+
+        def look() -> _Loaded | None:
+            return _load(path) or (_load(path) if shared.download(self._name, path) else None)
+
+        def work_out() -> _Loaded | None:
+            nonlocal path
+            try:
+                self._write(path)
+            except StorageError:
+                self._write(path := _spare_folder(os.getpid()) / self._name)
+            if (found := _load(path)) and not found[0]["has_secrets"]:
+                shared.upload(self._name, path)
+            return found
+
+        found = derived.once(self._name, look, work_out)
         if not found or expected not in (None, found[0]["digest"]):
             raise DataError(
                 f"The list of clips in {path} was removed while in use, and the data is no longer "
@@ -146,7 +156,7 @@ def _encode(storage: Storage, found: Iterator[Clip | LeftOut]) -> Iterator[bytes
     edges, durations = array("q", [0]), array("d")
     counts: Counter[str] = Counter()
     content, fault, records = xxhash.xxh3_64(), None, []
-    keys, watched = xxhash.xxh3_64(), set[str]()
+    keys, watched, has_secrets = xxhash.xxh3_64(), set[str](), False
     for clip in found:
         if isinstance(clip, LeftOut):
             counts[clip.counter] += clip.amount
@@ -155,6 +165,7 @@ def _encode(storage: Storage, found: Iterator[Clip | LeftOut]) -> Iterator[bytes
             continue
         counts["clips_without_text"] += clip.text is None
         sound = urls.name(clip.audio) if isinstance(clip.audio, str) else clip.audio.checksum
+        has_secrets = has_secrets or (isinstance(clip.audio, str) and _may_be_secret(clip.audio))
         identity = f"{sound} {clip.offset!r} {clip.duration!r} {clip.text or ''}\0"
         content.update(identity.encode(errors="surrogatepass"))
         keys.update(f"{clip.key}\0".encode(errors="surrogatepass"))
@@ -175,12 +186,17 @@ def _encode(storage: Storage, found: Iterator[Clip | LeftOut]) -> Iterator[bytes
             "versions": _versions(storage, sorted(watched)),
             "counts": counts,
             "fault": fault,
+            "has_secrets": has_secrets or any(map(_may_be_secret, watched)),
         }
     )
     yield from (b"".join(records), columns, summary, len(summary).to_bytes(4, "little"))
 
 
-def _load(path: Path) -> tuple[dict[str, Any], Any, Any] | None:
+def _may_be_secret(url: str) -> bool:
+    return urls.redact(url) != url
+
+
+def _load(path: Path) -> _Loaded | None:
     """The summary, the records' edges and the durations. None if the file is absent or damaged."""
     with suppress(OSError, ValueError, KeyError, TypeError), open(path, "rb") as file:
         end = file.seek(-4, os.SEEK_END)

@@ -1,7 +1,7 @@
 """Catalogs: a source's shards, each with an index, frozen at one moment."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -24,13 +24,15 @@ from tokenstream.formats.index.manifest import (
 from tokenstream.formats.index.table import HUGE_BLOCK, Integers
 from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.progress import progress_bar
+from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import FileInfo, Storage, urls
-from tokenstream.storage.cache import derived
+from tokenstream.storage.cache import derived, shared
 from tokenstream.storage.retry import refetch_on_damage
 
 _WORTH_PROCESSES = 64 << 20  # Fewer bytes are scanned before worker processes would have started.
 _MANY_FILES = 2000
 _SCAN_TRIES = 2
+_CACHE_THREADS = 16
 
 
 class Run(NamedTuple):
@@ -117,19 +119,28 @@ def open_catalog(
     """
     items, growing = list_source(locations, storage)
     found = {item: cached_shard(item, whole_names) for item in items if isinstance(item, FileInfo)}
-    if missing := [file for file, shard in found.items() if shard is None]:
-        with derived.lock(digest([*locations, whole_names])):
-            found.update((file, cached_shard(file, whole_names)) for file in missing)
-            missing = [file for file in missing if found[file] is None]
-            for scanned in scan_files(
-                storage,
-                missing,
-                whole_names=whole_names,
-                policy=policy,
-                progress=progress,
-                fan_out=FanOut(),
-            ):
-                found[scanned.file] = keep_shard(scanned, whole_names)
+
+    def missing() -> list[FileInfo]:
+        return [file for file, shard in found.items() if shard is None]
+
+    def look() -> bool | None:
+        files, find = missing(), partial(_known_shard, whole_names=whole_names)
+        found.update(zip(files, prefetch_map(find, files, threads=_CACHE_THREADS), strict=True))
+        return None if missing() else True
+
+    def scan_missing() -> bool:
+        options: dict[str, Any] = {
+            "whole_names": whole_names,
+            "policy": policy,
+            "progress": progress,
+        }
+        scans = scan_files(storage, missing(), **options, fan_out=FanOut())
+        keep = partial(_keep_and_share, whole_names=whole_names)
+        found.update(prefetch_map(keep, scans, threads=_CACHE_THREADS))
+        return True
+
+    if missing():
+        derived.once(digest([*map(urls.redact, locations), whole_names]), look, scan_missing)
     for shard in filter(None, found.values()):
         check_repeats(shard, policy)
     shards = [found[item] if isinstance(item, FileInfo) else item for item in items]
@@ -206,14 +217,37 @@ def cached_shard(file: FileInfo, whole_names: bool = False) -> Shard | None:
     return None if scanned is None else _shard_in_cache(scanned, whole_names)
 
 
-def cached_scan(file: FileInfo, whole_names: bool = False) -> Scanned | None:
-    if (data := derived.load(_cache_name(file, whole_names))) is not None:
+def cached_scan(
+    file: FileInfo, whole_names: bool = False, load: Callable[[str], bytes | None] = derived.load
+) -> Scanned | None:
+    if (data := load(_cache_name(file, whole_names))) is not None:
         with suppress(DataError):
             (entry,), info = decode_manifest(data, file.url)
-            index = derived.load(index_name(entry)) or b""
+            index = load(index_name(entry)) or b""
             check_index(index, entry, file.url)
             return Scanned(file, entry, index, info)
     return None
+
+
+def _shared_scan(file: FileInfo, whole_names: bool) -> Scanned | None:
+    return cached_scan(file, whole_names, shared.read) if file.version else None
+
+
+def _known_shard(file: FileInfo, whole_names: bool) -> Shard | None:
+    """The shard as any machine has scanned it."""
+    if shard := cached_shard(file, whole_names):
+        return shard
+    scanned = _shared_scan(file, whole_names)
+    return None if scanned is None else keep_shard(scanned, whole_names)
+
+
+def _keep_and_share(scanned: Scanned, whole_names: bool) -> tuple[FileInfo, Shard]:
+    file, entry, index, info = scanned
+    shard = keep_shard(scanned, whole_names)
+    if file.version:  # Without one, no other machine can tell that its file is the same.
+        shared.write(index_name(entry), index)
+        shared.write(_cache_name(file, whole_names), Manifest([entry], info).encode())
+    return file, shard
 
 
 def keep_shard(scanned: Scanned, whole_names: bool = False) -> Shard:
@@ -230,7 +264,8 @@ def scan_again(storage: Storage, shard: Shard) -> Shard:
     file = FileInfo(shard.url, shard.entry["size"], shard.entry["version"])
     with derived.lock(shard.entry["index"]):
         known = cached_scan(file, shard.whole_names)  # Another worker may have been first.
-        found = known or _scan_or_damage(storage, file, whole_names=shard.whole_names)
+        elsewhere = known or _shared_scan(file, shard.whole_names)
+        found = elsewhere or _scan_or_damage(storage, file, whole_names=shard.whole_names)
         if isinstance(found, DamagedError):
             raise found
         if found.entry["runs"]["checksum"] != shard.entry["runs"]["checksum"]:

@@ -37,11 +37,11 @@ def warn_of_unlisted_and_repeated(
 def _video_starts(reader: RunReader, shard: Shard) -> list[videos.VideoStart]:
     """Kept in the cache, so that each look reads the indexes of the new shards alone."""
     name = f"videos/{shard.entry['index']}.json"
-    starts = videos.decode_starts(derived.load(name))
+    starts = derived.find(name, videos.decode_starts)
     if starts is None:
         try:
             starts = videos.video_starts(reader.tables(shard))
         except SKIPPABLE:  # The reader raises or counts this when it gets there.
             return []
-        derived.store(name, json.dumps(starts).encode())
+        derived.keep(name, json.dumps(starts).encode())
     return starts

@@ -14,7 +14,7 @@ from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.errors import NotFoundError, check_version
 from tokenstream.formats.index.manifest import INDEX_FOLDER, content_digest
 from tokenstream.storage import Storage, urls
-from tokenstream.storage.cache import derived
+from tokenstream.storage.cache import derived, shared
 
 VERSION = 1
 
@@ -65,7 +65,9 @@ class Snapshot:
         """Keep the list of shards in the cache, for a run that is resumed after more arrive."""
         name = snapshot_name(self.catalog.digest)
         if not derived.path(name).exists():
-            derived.store(name, encode(self.catalog))
+            derived.store(name, data := encode(self.catalog))
+            if shared.read(name) != data:
+                shared.write(name, data)
 
 
 def shard_digest(shard: Shard) -> str:
@@ -115,8 +117,9 @@ def _modified(shard: Shard) -> int:
 
 
 def _stored(storage: Storage, folders: Sequence[str], name: str) -> Iterator[bytes]:
-    if (data := derived.load(name)) is not None:
-        yield data
+    for load in (derived.load, shared.read):
+        if (data := load(name)) is not None:
+            yield data
     for folder in folders:
         with suppress(NotFoundError):
             yield storage.read(urls.join(folder, name))

@@ -27,10 +27,10 @@ def video_starts(tables: Iterable[RunTable]) -> list[VideoStart]:
     return starts
 
 
-def decode_starts(text: str | bytes | None) -> list[VideoStart] | None:
-    """From their JSON; or None, if that is missing or damaged."""
+def decode_starts(text: str | bytes) -> list[VideoStart] | None:
+    """From their JSON; or None, if that is damaged."""
     with suppress(ValueError, TypeError):
-        return [(video, key) for video, key in json.loads(text or "")]
+        return [(video, key) for video, key in json.loads(text)]
     return None
 
 

@@ -15,9 +15,12 @@ from tokenstream.storage.retry import DeniedError, Retrier
 
 
 class Remote:
-    def __init__(self, options: Mapping[str, Any], counters: Counters) -> None:
+    def __init__(
+        self, options: Mapping[str, Any], counters: Counters, retry_seconds: float
+    ) -> None:
         self._options = dict(options)
         self._counters = counters
+        self._retry_seconds = retry_seconds
         self._backends: dict[tuple[int, str, bool], Backend] = {}
         self._known_servers: set[str] = set()
         self._strangers: set[str] = set()
@@ -110,7 +113,8 @@ class Remote:
         url = urls.normalize(url)
         shown = urls.redact(url)
         server = _server(shown)
-        retrier = Retrier(f"{verb} {shown}", self._counters, known=server in self._known_servers)
+        known, seconds = server in self._known_servers, self._retry_seconds
+        retrier = Retrier(f"{verb} {shown}", self._counters, known=known, most_seconds=seconds)
         try:
             is_stranger = server in self._strangers
             key = (os.getpid(), urls.protocol(url) + ("::" if "::" in url else ""), is_stranger)

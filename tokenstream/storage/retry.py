@@ -95,10 +95,18 @@ class Retrier:
     than down, so it is not waited for long.
     """
 
-    def __init__(self, action: str, counters: Counters, *, known: bool = False) -> None:
+    def __init__(
+        self,
+        action: str,
+        counters: Counters,
+        *,
+        known: bool = False,
+        most_seconds: float = math.inf,
+    ) -> None:
         self.action = action
         self.counters = counters
         self.known = known
+        self.most_seconds = most_seconds
 
     def run(self, attempt: Callable[[], T]) -> T:
         backoff = Backoff(self)
@@ -132,6 +140,8 @@ class Backoff:
             raise DamagedError(f"Cannot {action} after {self._wrong} tries: {fault}.")
         budget, spent = budget_seconds(), now - self._since
         remedy = "To wait longer, raise TOKENSTREAM_RETRY_SECONDS."
+        if self._retrier.most_seconds < budget:
+            budget, remedy = self._retrier.most_seconds, "Check the server."
         if isinstance(fault, Unreachable) and not self._retrier.known:
             budget = min(budget, _FIRST_CONTACT_SECONDS)
             remedy = "Check the address, and that the server is running."

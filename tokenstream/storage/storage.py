@@ -1,6 +1,7 @@
 """The one door through which tokenstream reads and writes URLs."""
 
 import io
+import math
 from collections.abc import Callable, Generator, Mapping
 from functools import partial
 from typing import Any, BinaryIO, TypeVar, overload
@@ -31,13 +32,18 @@ class Storage:
     """
 
     def __init__(
-        self, storage_options: Mapping[str, Any] | None = None, *, counters: Counters | None = None
+        self,
+        storage_options: Mapping[str, Any] | None = None,
+        *,
+        counters: Counters | None = None,
+        retry_seconds: float = math.inf,
     ) -> None:
+        """`retry_seconds` lowers the time for which an operation is retried."""
         if not isinstance(storage_options, Mapping | None):
             raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
         self.counters = counters or Counters()
         self.cache = Cache()
-        self._remote = Remote(storage_options or {}, self.counters)
+        self._remote = Remote(storage_options or {}, self.counters, retry_seconds)
 
     def withhold_options(self, url: str) -> None:
         """Send no headers or keys from the options to the server of `url`, which data named."""

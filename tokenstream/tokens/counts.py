@@ -126,11 +126,14 @@ def count_source(
     options = [spec.identity(), spec.seq_len, spec.skip_missing, keys_digest(catalog, spec)]
     options += planning if spec.packing == "best_fit" else []
     key = digest([_CACHE_VERSION, position.VERSION, catalog.digest, *options])
-    with derived.lock(key):
-        if (found := _decode(derived.load(f"plans/{key}.npz"))) is None:
-            found = _from_indexes(catalog, spec, reader, planning)
-            derived.store(f"plans/{key}.npz", _encode(found))
-    return found
+    name = f"plans/{key}.npz"
+
+    def work_out() -> SourceCounts:
+        found = _from_indexes(catalog, spec, reader, planning)
+        derived.keep(name, _encode(found))
+        return found
+
+    return derived.once(key, lambda: derived.find(name, _decode), work_out)
 
 
 def keys_digest(catalog: Catalog, spec: TokenSpec) -> str | None:
@@ -257,9 +260,9 @@ def _encode(found: SourceCounts) -> bytes:
     return npy.write_npz(arrays)
 
 
-def _decode(data: bytes | None) -> SourceCounts | None:
+def _decode(data: bytes) -> SourceCounts | None:
     with suppress(DataError, KeyError):
-        arrays = {name: a.load("") for name, a in npy.read_npz(data or b"", "").items()}
+        arrays = {name: a.load("") for name, a in npy.read_npz(data, "").items()}
         runs = Runs(*(arrays[f"runs_{column}"] for column in Runs._fields))
         packed = "packing_rows" in arrays
         packing = Packing(*(arrays[f"packing_{c}"] for c in Packing._fields)) if packed else None

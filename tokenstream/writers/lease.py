@@ -1,23 +1,23 @@
 """One job at a time for a folder, among processes and machines.
 
 On one machine a file lock decides, and the system frees it when its holder dies. Between machines
-the holder keeps rewriting a small file in the folder, and one that stops changing is taken over.
-A holder that was only paused finds that out when its `Owner` next checks.
+a lease in the folder does. A holder that was only paused finds out that it was taken over when its
+`Owner` next checks.
 """
 
 import json
 import logging
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from tokenstream.errors import ExistsError, NotFoundError, StorageError
+from tokenstream.errors import StorageError
 from tokenstream.formats.index.manifest import checksum
 from tokenstream.storage import Storage, urls
 from tokenstream.storage.cache import derived
+from tokenstream.storage.leases import Lease, Timing
 from tokenstream.writers.claims import Owner
 
 log = logging.getLogger("tokenstream")
@@ -25,9 +25,7 @@ log = logging.getLogger("tokenstream")
 LEASE_NAME = "tokenstream.lease"
 
 _VERSION = 1
-_RENEW_SECONDS = 5.0
-_EXPIRE_SECONDS = 60.0
-_POLL_SECONDS = 1.0
+_TIMING = Timing(renew=5.0, expire=60.0, poll=1.0)
 
 
 @contextmanager
@@ -52,24 +50,17 @@ def lease(storage: Storage, folder: str, owner: Owner) -> Iterator[Callable[[], 
             holder = {"machine": machine, "owner": owner.token}
             return json.dumps({"version": _VERSION, **holder, "time": time.time()}).encode()
 
-        _acquire(storage, url, machine, content)
+        # We hold this machine's lock, so an earlier holder with its name is dead.
+        held = Lease(storage, url, machine.encode(), content, _TIMING)
+        held.acquire()
         owner.hold(LEASE_NAME)
-        released = threading.Event()
-
-        def renew() -> None:
-            while not released.wait(_RENEW_SECONDS):
-                with suppress(StorageError):
-                    if owner.is_named_in(LEASE_NAME) and not released.is_set():
-                        storage.write(url, content())
+        stop_renewing = held.keep_renewing(lambda: owner.is_named_in(LEASE_NAME))
 
         def release() -> None:
-            released.set()
-            thread.join(_POLL_SECONDS)
+            stop_renewing()
             with suppress(StorageError):  # It expires by itself.
                 owner.let_go(LEASE_NAME)
 
-        thread = threading.Thread(target=renew, name="tokenstream-lease", daemon=True)
-        thread.start()
         try:
             yield release
         finally:
@@ -82,24 +73,3 @@ def _machine_name(lock: str) -> str:
     if not name:
         derived.store(f"locks/{lock}.name", name := secrets.token_hex(8).encode())
     return name.decode()
-
-
-def _acquire(storage: Storage, url: str, machine: str, content: Callable[[], bytes]) -> None:
-    seen, seen_at = None, 0.0
-    while True:
-        try:
-            held = storage.read(url)
-        except NotFoundError:
-            with suppress(ExistsError):
-                return storage.write(url, content(), exclusive=True)
-            time.sleep(_POLL_SECONDS)
-            continue
-        if machine.encode() in held:  # We hold this machine's lock, so that holder is dead.
-            return storage.write(url, content())
-        if held != seen:
-            seen, seen_at = held, time.monotonic()
-        elif time.monotonic() - seen_at > _EXPIRE_SECONDS:
-            # Of several that take over at once, the last to write finds its own name next time.
-            storage.write(url, content())
-            time.sleep(_RENEW_SECONDS)
-        time.sleep(_POLL_SECONDS)

@@ -1,1 +1,1 @@
-"""The two halves of the cache folder: fetched ranges, and derived data."""
+"""The cache folder, with fetched ranges and derived data; and the shared cache behind it."""
