@@ -106,9 +106,11 @@ class ClipTable:
 
     def _read(self, start: int, end: int) -> bytes:
         # Opened for each read, so that any number of tables, threads and forks hold no file.
-        with open(self._path, "rb", buffering=0) as file:
-            file.seek(start)
-            return file.read(end - start)
+        descriptor = os.open(self._path, os.O_RDONLY)  # A file object would take twice as long.
+        try:
+            return os.pread(descriptor, end - start, start)
+        finally:
+            os.close(descriptor)
 
     def _write(self, path: Path) -> None:
         with Storage().create(str(path)) as file:

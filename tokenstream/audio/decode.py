@@ -9,6 +9,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenstream.audio.memory_file import MemoryFile
 from tokenstream.errors import DamagedError, DataError, require
 from tokenstream.formats import audio
 
@@ -57,14 +58,16 @@ def decode(
     duration: float | None,
     room: Samples | None = None,
     channels: Sequence[int] | None = None,
+    through: MemoryFile | None = None,
 ) -> Samples:
     """Mono samples at `sample_rate`, of the part of a file that a manifest line describes.
 
     With no `duration` it is read to its end, and with no `channels` all of them are averaged.
     Where the samples fit and need no conversion, they are decoded straight into `room`.
+    Threads that decode side by side each give a `through` of their own.
     """
     source = io.BytesIO(data) if isinstance(data, bytes) else data
-    with _opened(source) as file:
+    with _opened(source, through) as file:
         rate = file.samplerate
         start, frames = _frames_to_read(file.frames, rate, offset, duration)
         if start:
@@ -89,12 +92,13 @@ def decode(
 
 
 @contextmanager
-def _opened(source: IO[bytes]) -> Iterator[Any]:
+def _opened(source: IO[bytes], through: MemoryFile | None = None) -> Iterator[Any]:
     soundfile = require("soundfile", "audio")
     try:
         if parts := audio.joined_parts(source):
             source = _as_one_file(parts, soundfile)
-        with _forward_reader()(audio.with_true_length(source), "r") as file:
+        source = audio.with_true_length(source)
+        with _forward_reader()(through.lend(source) if through else source, "r") as file:
             if file.samplerate > HIGHEST_RATE:
                 raise DamagedError(
                     f"the audio's header states {file.samplerate:,} samples a second, over the "

@@ -140,3 +140,22 @@ def test_a_transform_may_change_the_length_but_not_the_axes(folder):
 def test_wrong_arguments_are_named(folder, options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):
         ts.AudioDataset(folder, **options)
+
+
+def test_kept_audio_never_changes_and_reused_memory_leaves_nothing_in_the_padding(tmp_path):
+    clips = [audio_sets.clip(f"{n}.flac", f"clip {n}", 1 + n / 400) for n in range(40)]
+    audio_sets.write_tar(tmp_path / "a.tar", {line["audio_filepath"]: data for line, data in clips})
+    manifest = audio_sets.write_lines(tmp_path / "manifest.json", [line for line, _ in clips])
+    data = ts.AudioDataset(
+        manifest=manifest, tars=tmp_path / "a.tar", batch_seconds=2.3, sample_rate=RATE * 2
+    )
+    kept, places = [], []
+    for number, batch in enumerate(data):
+        assert not any(a[n:].any() for a, n in zip(batch.audio, batch.audio_lengths, strict=True))
+        places.append(batch.audio.data_ptr())
+        if number % 5 == 0:
+            kept.append((batch.audio[1:], batch.audio[1:].clone()))
+        else:
+            batch.audio.fill_(1)
+    assert len(set(places)) < len(places)
+    assert all(torch.equal(view, copy) for view, copy in kept)

@@ -15,11 +15,13 @@ import torch
 from tokenstream.audio.clips import Clip
 from tokenstream.audio.decode import Samples, decode
 from tokenstream.audio.fetch import ClipReader
+from tokenstream.audio.memory_file import MemoryFile
 from tokenstream.audio.sources import ClipSource
 from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.errors import DataError, NotFoundError
 from tokenstream.readers.audio.batch import AudioBatch
 from tokenstream.readers.base import worker_slot
+from tokenstream.runtime import memory
 from tokenstream.runtime.counters import Counters
 from tokenstream.runtime.threads import ThreadPool, prefetch_map, usable_cores
 from tokenstream.storage import urls
@@ -62,6 +64,7 @@ class AudioAssembler:
         self._sources, self._recipe = sources, recipe
         self._policy, self._counters = policy, counters
         self._readers = [ClipReader(source.storage, source.shards) for source in sources]
+        self._memory = memory.Pool()
 
     def batches(self, planned: Iterable[list[Pick]]) -> Generator[AudioBatch, None, None]:
         threads = self._recipe.threads or _default_threads()
@@ -81,14 +84,15 @@ class AudioAssembler:
 
     def _make(self, wanted: list[_Wanted]) -> tuple[AudioBatch, int]:
         """A batch, and how many of its samples are padding."""
-        audio, loaded = self._load_into_rows(wanted)
+        with closing(MemoryFile()) as through:
+            audio, loaded = self._load_into_rows(wanted, through)
         clips = [one.clip for one, sound in zip(wanted, loaded, strict=True) if sound is not None]
         sounds = [sound for sound in loaded if sound is not None]
         if not sounds:  # Filler is a second of silence, since models divide by lengths.
             sounds = [np.zeros(self._recipe.sample_rate, np.float32)]
         lengths = [len(sound) for sound in sounds]
         if len(clips) < len(wanted) or audio.shape != (len(sounds), max(lengths)):
-            audio = np.empty((len(sounds), max(lengths)), np.float32)
+            audio = self._memory.empty((len(sounds), max(lengths)), np.float32)
         for row, sound in zip(audio, sounds, strict=True):
             row[: len(sound)] = sound  # This costs nothing when it is there already.
             row[len(sound) :] = 0
@@ -102,32 +106,36 @@ class AudioAssembler:
         )
         return batch, audio.size - sum(lengths)
 
-    def _load_into_rows(self, wanted: list[_Wanted]) -> tuple[Samples, list[Samples | None]]:
+    def _load_into_rows(
+        self, wanted: list[_Wanted], through: MemoryFile
+    ) -> tuple[Samples, list[Samples | None]]:
         """The longest clips tell the batch's likely width, and the rest are decoded in place."""
         longest = max((one.clip.duration for one in wanted), default=0.0)
         first = {
-            row: self._load(one, None)
+            row: self._load(one, None, through)
             for row, one in enumerate(wanted)
             if one.clip.duration >= longest - _TIE_SECONDS or self._recipe.transform
         }
         width = max((len(sound) for sound in first.values() if sound is not None), default=0)
-        audio = np.empty((len(wanted), width), np.float32)
+        audio = self._memory.empty((len(wanted), width), np.float32)
         loaded = [
-            first[row] if row in first else self._load(one, audio[row])
+            first[row] if row in first else self._load(one, audio[row], through)
             for row, one in enumerate(wanted)
         ]
         return audio, loaded
 
-    def _load(self, wanted: _Wanted, room: Samples | None) -> Samples | None:
+    def _load(self, wanted: _Wanted, room: Samples | None, through: MemoryFile) -> Samples | None:
         pick, clip, fetched = wanted
         reader, rate = self._readers[pick.source], self._recipe.sample_rate
         duration = None if clip.to_end else clip.duration
         try:
             if fetched and (data := fetched.result()) is not None:
-                samples = decode(data, rate, clip.offset, duration, room, clip.channels)
+                samples = decode(data, rate, clip.offset, duration, room, clip.channels, through)
             else:
                 with reader.open(clip) as file:
-                    samples = decode(file, rate, clip.offset, duration, room, clip.channels)
+                    samples = decode(
+                        file, rate, clip.offset, duration, room, clip.channels, through
+                    )
         except (DataError, NotFoundError) as error:
             self._policy.handle(self._explained(error, clip, reader), (pick.source, pick.clip))
             return None
