@@ -1,21 +1,27 @@
-"""Start-up on a trillion tokens, and best-fit planning of ten million samples.
+"""Start-up on a trillion tokens, and planning beside release 0.1.
 
 The data sets are simulated: their manifests are full size, but every shard is a link to one file.
+Those that are planned beside 0.1 have an index of their own for each shard, with other lengths.
 Everything else is real, from reading the manifest to the first batch.
 """
 
 import os
+import shutil
 import time
 import warnings
+from pathlib import Path
 from statistics import median
 
-from benchmarks import corpus, environment
-from benchmarks.copies import link_copies
+from benchmarks import corpus, environment, planning
+from benchmarks.copies import link_copies, varied_copies
 from benchmarks.corpus import BATCH_SIZE, SEQ_LEN
-from benchmarks.isolation import Runner
-from benchmarks.report import Target, figure, hardware, print_table, print_targets, spread
+from benchmarks.isolation import ROOT, Runner
+from benchmarks.report import Target, figure, hardware, print_table, print_targets, ratios, spread
 from tokenstream import DataLoader, PackedDataset, ShardWriter
-from tokenstream.formats.index.manifest import MANIFEST_NAME
+from tokenstream.formats.index.manifest import INDEX_FOLDER, MANIFEST_NAME
+
+_SPLIT_SHARE = 10  # A split is timed on a tenth of the samples.
+_ORDERS = ("best_fit, order 1", "best_fit, order 2")
 
 
 def _loader(url: str, cache: str, **options) -> DataLoader:
@@ -40,6 +46,71 @@ def first_batch(state: dict | None = None, **options) -> dict:
     if not batch.num_targets:
         raise AssertionError("The first batch is filler")
     return {"seconds": seconds}
+
+
+def measure_planning(folder: Path, copies: int, repeats: int) -> dict[str, list[dict]]:
+    """Each run is on a new machine: a process with an empty cache."""
+    old = planning.unpack(planning.RELEASE_0_1, folder / "0.1")
+    varied_copies(folder / "one", large := folder / "varied", copies)
+    varied_copies(folder / "one", small := folder / "fewer", -(-copies // _SPLIT_SHARE))
+    fit, split = {"url": large, "packing": "best_fit"}, {"url": small, "split": True}
+    second = {"tree": ROOT, **fit, "order": 2}
+    cases = {
+        "best_fit, release 0.1": {"tree": old, **fit},
+        _ORDERS[0]: {"tree": ROOT, **fit, "order": 1},
+        _ORDERS[1]: second,
+        "split, release 0.1": {"tree": old, **split},
+        "split": {"tree": ROOT, **split, "order": 1},
+    }
+    done: dict[str, list[dict]] = {name: [] for name in cases}
+    with Runner("benchmarks.planning", folder) as runner:
+
+        def run(**arguments) -> dict:
+            shutil.rmtree(cache := folder / "machine", ignore_errors=True)
+            return runner.call("plan", cache=cache, **arguments)
+
+        for _ in range(repeats):
+            for name, arguments in cases.items():
+                done[name].append(run(**arguments))
+        first = run(**second, shared=folder / "shared", watch_memory=True)
+        done[_ORDERS[1]][0]["added_mb"] = max(first["peak_mb"], first["added_mb"])
+        shutil.rmtree(large / INDEX_FOLDER)  # A machine that computed anything would now fail.
+        others = [run(**second, shared=folder / "shared") for _ in range(repeats)]
+    for alike in (
+        done["best_fit, release 0.1"] + done[_ORDERS[0]],
+        done["split, release 0.1"] + done["split"],
+        [*done[_ORDERS[1]], first, *others],
+    ):
+        if any(each["plan"] != alike[0]["plan"] for each in alike):
+            raise AssertionError(f"The plans differ: {alike}")
+    return done | {"best_fit, order 2, from the shared cache": others}
+
+
+def report_planning(done: dict[str, list[dict]]) -> list[Target]:
+    def column(name: str, measure: str = "seconds") -> list[float]:
+        return [run[measure] for run in done[name]]
+
+    def gains(name: str) -> list[float]:
+        return ratios(column(f"{name.partition(',')[0]}, release 0.1"), column(name))
+
+    print_table(
+        "Planning, on an empty cache",
+        ["", "Seconds", "CPU seconds", "Times as fast as 0.1", "MB added"],
+        (
+            [
+                name,
+                *map(spread, (column(name), column(name, "cpu"), gains(name))),
+                figure(max(column(name, "added_mb"))),
+            ]
+            for name in done
+        ),
+    )
+    print(
+        "\nOrder 1 and the split give the plans of release 0.1, which has no order 2. The split is "
+        "of a tenth of the samples. The indexes were removed before the shared cache was read. "
+        "Order 2's memory includes the worker processes."
+    )
+    return [Target(f"{name}, times as fast as 0.1", gains(name), at_least=10) for name in _ORDERS]
 
 
 def main() -> None:
@@ -85,15 +156,16 @@ def main() -> None:
             "lanes": options.ranks,
             **rank,
         }
-        planning = repeat("best_fit", **best_fit)
+        first = repeat("best_fit", **best_fit)
         again = repeat("best_fit", **best_fit)
+        planned = measure_planning(folder, copies, options.repeats)
 
     print(
         f"{hardware()}. One rank of {options.ranks:,}. concat: {options.tokens:,} simulated tokens "
         f"in {options.shards:,} shards, with a manifest of {figure(manifest_size / 1e6)} MB. "
         f"best_fit: {copies * len(shard.lengths):,} simulated samples."
     )
-    runs = {**starts, "best_fit, first on the machine": planning, "best_fit, again": again}
+    runs = {**starts, "best_fit, first on the machine": first, "best_fit, again": again}
     print_table(
         "From nothing to the first batch",
         ["", "Seconds", "MB added"],
@@ -107,6 +179,8 @@ def main() -> None:
         ),
     )
 
+    planning_targets = report_planning(planned)
+
     def seconds(done: list[dict]) -> float:
         return median(run["seconds"] for run in done)
 
@@ -117,7 +191,8 @@ def main() -> None:
                 "concat, the slowest start, seconds", max(map(seconds, starts.values())), at_most=5
             ),
             Target("concat, the largest start, MB", megabytes, at_most=500),
-            Target("best_fit, first on the machine, seconds", seconds(planning), at_most=15),
+            Target("best_fit, first on the machine, seconds", seconds(first), at_most=15),
+            *planning_targets,
         ]
     )
 
