@@ -39,6 +39,7 @@ def test_narrowing_finds_the_one_value_that_matters_wherever_it_lies(both):
             assert ours.flags.c_contiguous and theirs.flags.c_contiguous
     for module in both:
         assert all(module.narrowed(np.zeros(2, kind), 32) is None for kind in "?fOU")
+        assert all(module.narrowed(other, 32) is None for other in ([1], None, np.array(1)))
 
 
 def test_tar_headers_equal_their_twins_and_tarfile_reads_them(both):

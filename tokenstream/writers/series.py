@@ -39,6 +39,9 @@ class State(Enum):
     INTERRUPTED = auto()
 
 
+_OPEN = State.OPEN  # An enum's members are slow to look up.
+
+
 @dataclass(frozen=True)
 class StoredShard:
     """What `on_shard` is told of a shard that is safely stored."""
@@ -118,7 +121,8 @@ class ShardSeries:
 
     def add(self, *samples: Sample) -> None:
         """If one is refused for its key, none is added, and the series stays usable."""
-        self.require_open()
+        if self.state is not _OPEN:
+            self.require_open()
         key = self._last_key
         for sample in samples:
             if sample.key == key:

@@ -109,9 +109,7 @@ class ShardWriter:
             extras: Arrays or tensors by name, each with one entry for each token on its first axis.
         """
         key = str(self._count).zfill(9) if key is None else key
-        self._series.add(
-            encode_tokens(key, ids, loss_mask=loss_mask, meta=meta, extras=extras, bf16=self._bf16)
-        )
+        self._series.add(encode_tokens(key, ids, loss_mask, meta, extras, self._bf16))
         self._count += 1
         self._info["field"] = TOKENS
 
@@ -133,16 +131,14 @@ class ShardWriter:
         count = len(documents)
         if keys is None:
             keys = [str(number).zfill(9) for number in range(self._count, self._count + count)]
-        rows = zip(
+        samples = map(
+            encode_tokens,
             _one_for_each(keys, "keys", count),
             documents,
             _one_for_each(loss_masks, "loss_masks", count),
             _one_for_each(metas, "metas", count),
-            strict=True,
         )
-        self._series.add(
-            *[encode_tokens(key, ids, loss_mask=mask, meta=meta) for key, ids, mask, meta in rows]
-        )
+        self._series.add(*samples)
         if count:
             self._count += count
             self._info["field"] = TOKENS

@@ -112,4 +112,6 @@ def encode_table(blocks: Sequence[Block]) -> bytes:
 def _numbered(values: Sequence[T]) -> tuple[list[T], Sequence[int]]:
     """The distinct values as they first appear, and each value's place among them."""
     places = {value: place for place, value in enumerate(dict.fromkeys(values))}
+    if len(places) == 1:
+        return list(places), array("Q", [0]) * len(values)
     return list(places), array("Q", map(places.__getitem__, values))

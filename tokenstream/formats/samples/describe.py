@@ -106,7 +106,7 @@ def scalar_meta(meta: dict[str, Any], *, every_text: bool = False) -> dict[str, 
     return {
         name: value
         for name, value in meta.items()
-        if isinstance(value, int | float)
+        if isinstance(value, (int, float))
         or (isinstance(value, str) and (every_text or len(value) <= _LONGEST_META_TEXT))
     }
 

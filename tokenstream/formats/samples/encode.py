@@ -27,12 +27,14 @@ from tokenstream.formats.samples.describe import (
     describe,
     scalar_meta,
 )
-from tokenstream.formats.samples.documents import LOSS_MASK, TOKENS, TokenSample
+from tokenstream.formats.samples.documents import LOSS_MASK, TOKENS, TokenSample, token_sample
 from tokenstream.formats.samples.keys import is_passed_over
 
 Bf16Mode = str | Profile  # "plain", "fast", or the profile to code with
 
 _SIMPLE_KEY = re.compile(r"[0-9A-Za-z][0-9A-Za-z_-]*")
+_UINT8 = np.dtype("u1")
+_read_json = json.JSONDecoder().raw_decode
 _IMAGE_TYPES = ("jpg", "jpeg", "png", "ppm", "pgm", "pbm", "tiff", "tif")
 
 
@@ -55,7 +57,6 @@ Sample = EncodedSample | TokenSample
 def encode_tokens(
     key: str,
     ids: Any,
-    *,
     loss_mask: Any = None,
     meta: Mapping[str, Any] | None = None,
     extras: Mapping[str, Any] | None = None,
@@ -65,12 +66,12 @@ def encode_tokens(
     check_key(key)
     tokens = narrow_tokens(ids, key)
     mask = None if loss_mask is None else _mask(loss_mask, tokens, key)
-    if meta is not None and not isinstance(meta, Mapping):
+    if meta is not None and not isinstance(meta, (dict, Mapping)):
         raise TypeError(f"Sample {key!r}: meta must be a dict, not {type(meta).__name__}")
     text = None if meta is None else dump_json(dict(meta), key)
     if not extras:
-        scalars = None if text is None else scalar_meta(json.loads(text.decode())) or None
-        return TokenSample(key, tokens, mask, text, scalars)
+        scalars = None if text is None else scalar_meta(_read_json(text.decode())[0]) or None
+        return token_sample(key, tokens, mask, text, scalars)
     arrays = {TOKENS: tokens} if mask is None else {TOKENS: tokens, LOSS_MASK: mask}
     for name, value in extras.items():
         # An empty list has no dtype of its own, and NumPy's guess would widen every other sample's.
@@ -149,6 +150,8 @@ def to_numpy(value: Any) -> NDArray[Any]:
 
 def narrow_tokens(ids: Any, key: str) -> NDArray[Any]:
     """A copy of `ids` in C order, as the narrowest of uint8, uint16 and uint32 that holds them."""
+    if (tokens := kernels.encode.narrowed(ids, 32)) is not None:
+        return tokens
     array = to_numpy(ids)
     if not array.ndim:
         raise TypeError(f"Sample {key!r}: tokens must be a sequence of integers, not {ids!r:.60}")
@@ -169,26 +172,33 @@ def narrow_tokens(ids: Any, key: str) -> NDArray[Any]:
 
 
 def dump_json(value: Any, key: str) -> bytes:
-    def plain(item: Any) -> Any:
-        if hasattr(item, "tolist"):
-            return item.tolist()
-        if isinstance(item, os.PathLike):
-            return os.fspath(item)
-        raise TypeError(f"Sample {key!r}: JSON cannot hold {item!r:.60}. Convert it first.")
+    try:
+        # Lone surrogates become \uXXXX, which is how JSON spells them.
+        return _ENCODER.encode(value).encode("utf-8", "backslashreplace")
+    except TypeError as error:
+        raise TypeError(f"Sample {key!r}: {error}") from None
 
-    # Lone surrogates become \uXXXX, which is how JSON spells them.
-    return json.dumps(value, ensure_ascii=False, default=plain).encode("utf-8", "backslashreplace")
+
+def _plain(item: Any) -> Any:
+    if hasattr(item, "tolist"):
+        return item.tolist()
+    if isinstance(item, os.PathLike):
+        return os.fspath(item)
+    raise TypeError(f"JSON cannot hold {item!r:.60}. Convert it first.")
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=_plain)
 
 
 def _mask(loss_mask: Any, tokens: NDArray[Any], key: str) -> NDArray[Any]:
     mask = to_numpy(loss_mask)
-    if mask.shape not in (tokens.shape, tokens.shape[-1:]):
+    if mask.shape != tokens.shape and mask.shape != tokens.shape[-1:]:
         raise ValueError(
             f"Sample {key!r}: loss_mask has the shape {mask.shape}, and the tokens {tokens.shape}"
         )
     kind = mask.dtype.kind
     if kind == "b" or (kind == "f" and np.array_equal(mask, mask != 0)):
-        return mask.astype(np.uint8, "C")
+        return mask.astype(_UINT8, "C")
     if (flags := kernels.encode.narrowed(mask, 1)) is None:
         raise ValueError(f"Sample {key!r}: loss_mask may hold only 0 and 1")
     return flags

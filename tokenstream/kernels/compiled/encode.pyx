@@ -20,19 +20,25 @@ cdef uint32_t CRC_TABLES[16][256]
 _fill_crc_tables()
 
 
-def narrowed(cnp.ndarray values not None, int most_bits):
-    if not cnp.PyArray_ISINTEGER(values):
+def narrowed(values, int most_bits):
+    if not (cnp.PyArray_CheckExact(values) and cnp.PyArray_ISINTEGER(values)):
         return None
-    values = cnp.PyArray_FROM_OF(values, cnp.NPY_ARRAY_IN_ARRAY | cnp.NPY_ARRAY_NOTSWAPPED)
+    if not cnp.PyArray_ISCARRAY_RO(values):
+        values = cnp.PyArray_FROM_OF(values, cnp.NPY_ARRAY_IN_ARRAY | cnp.NPY_ARRAY_NOTSWAPPED)
     cdef Span span = _span(values)
-    cdef int width = 8 * cnp.PyArray_ITEMSIZE(values)
+    cdef int width = 8 * cnp.PyArray_ITEMSIZE(values), axes = cnp.PyArray_NDIM(values)
     cdef uint64_t joined
     with nogil:
         joined = _or_of_all(span, width)
-    if joined >> max(0, min(most_bits, 32, width - cnp.PyArray_ISSIGNED(values))):
+    if not axes or joined >> max(0, min(most_bits, 32, width - cnp.PyArray_ISSIGNED(values))):
         return None
     kind = cnp.NPY_UINT32 if joined >> 16 else cnp.NPY_UINT16 if joined >> 8 else cnp.NPY_UINT8
-    return cnp.PyArray_Cast(values, kind)
+    cdef cnp.ndarray copy = cnp.PyArray_EMPTY(axes, cnp.PyArray_DIMS(values), kind, 0)
+    if cnp.PyArray_NBYTES(copy) == span.size:
+        _put(<char*>cnp.PyArray_DATA(copy), span)
+    else:
+        cnp.PyArray_CopyInto(copy, values)
+    return copy
 
 
 def tar_header(str name not None, int64_t size):
@@ -97,9 +103,16 @@ def npz_members(tuple heads not None, tuple files not None):
             out = _put_zeros(_put_npz(out, spans, members.pieces), -size[member] & 511)
             spans, members = spans + members.pieces, members + 1
     columns = {"member_offset": offsets, "member_size": sizes, "member_arrays": arrays}
-    for name, values in ("array_offset", array_offsets), ("array_shape", shapes):
-        columns[name] = cnp.PyArray_FROM_OT(values, cnp.NPY_INT64)
+    columns.update(array_offset=_as_array(array_offsets), array_shape=_as_array(shapes))
     return data, columns, payload
+
+
+cdef _as_array(list numbers):
+    array = new_integers(len(numbers))
+    cdef int64_t* out = integers(array, len(numbers))
+    for place in range(len(numbers)):
+        out[place] = numbers[place]
+    return array
 
 
 cdef Span _span(item) except *:

@@ -19,12 +19,12 @@ _FIXED_SUM = sum(_OWNER + _MTIME + b" " * 8 + _TAIL)
 _ZIP_FACTS = struct.pack("<5H", 20, 0x800, 0, 0, 0x21)
 
 
-def narrowed(values: NDArray[Any], most_bits: int) -> NDArray[Any] | None:
+def narrowed(values: object, most_bits: int) -> NDArray[Any] | None:
     """A copy in C order, as the narrowest of uint8, uint16 and uint32 that holds the values.
 
-    None unless they are integers from 0 that need at most `most_bits`.
+    None unless they are a plain array, with an axis, of integers from 0 that fit in `most_bits`.
     """
-    if values.dtype.kind not in "iu":
+    if type(values) is not np.ndarray or values.dtype.kind not in "iu" or not values.ndim:
         return None
     joined = int(np.bitwise_or.reduce(values, axis=None))
     if joined >> max(0, min(most_bits, 32)):
