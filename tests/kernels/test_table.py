@@ -31,6 +31,9 @@ def random_table(random):
     samples = random.integers(1, 5, random.integers(1, 4))
     members = random.integers(1, 3, samples.sum())
     arrays = random.integers(0, 3, members.sum())
+    if random.integers(2):  # One flat array in each sample.
+        count, kinds = 1, np.array([[0, 1, kinds[0, 2]]])
+        members, arrays = np.ones((2, samples.sum()), int)
     kind = random.integers(count, size=arrays.sum())
     columns = {
         "block_samples": samples,
@@ -55,6 +58,8 @@ def spoil(random, columns, kinds):
         kinds[random.integers(len(kinds)), random.integers(2)] = random.choice([-1, 0, 4, 65])
     elif way == 1 or not values:
         values = [*values, 1]
+    elif way == 3 and len(values) > 1 and values[-1]:  # The sum stays.
+        values[0], values[-1] = values[0] + 1, values[-1] - 1
     elif way == 2:
         values = values[: random.integers(len(values))]
     else:
@@ -65,7 +70,7 @@ def spoil(random, columns, kinds):
 
 def test_sound_and_wrong_columns_are_judged_alike(both):
     random, refused = np.random.default_rng(0), 0
-    for trial in range(1200):
+    for trial in range(1600):
         columns, kinds = random_table(random)
         if trial % 4:
             spoil(random, columns, kinds)
@@ -80,7 +85,7 @@ def test_sound_and_wrong_columns_are_judged_alike(both):
             assert (found is None) == (expected is None)
             assert_same_arrays(found or [], expected or [])
             assert found or not ours or claim != (count, 3)
-    assert 400 < refused < 900
+    assert 500 < refused < 1200
 
 
 @pytest.mark.parametrize("write", [lambda **arrays: npy.write_npz(list(arrays.items())), npz])

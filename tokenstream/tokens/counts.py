@@ -36,9 +36,9 @@ from tokenstream.tokens.spec import TokenSpec
 _CACHE_VERSION = 2
 _WORTH_A_PROGRESS_BAR = 1_000_000  # samples
 # Work is counted in plain samples, of which a core reads some fifteen million in a second.
-_WORK_OF_A_SLOW_SAMPLE = 10  # A filter, or codebooks, take Python for each one.
+_WORK_OF_A_SLOW_SAMPLE = 20  # A filter, or codebooks, take Python for each one.
 _WORK_OF_A_TASK = 1_000_000
-_WORTH_PROCESSES = 20_000_000
+_WORTH_PROCESSES = 40_000_000
 _MOST_THREADS = 4  # More would only wait for the GIL.
 _REMOTE_THREADS = 8
 
@@ -96,21 +96,28 @@ class _Counting(NamedTuple):
         overlong = cut_tokens = 0
         if longest > spec.seq_len:
             overlong = int(np.count_nonzero(stored > spec.seq_len - added))
-            cut_tokens = int(stored.sum()) + added * count - tokens
+            if spec.overlong in ("truncate", "drop"):
+                cut_tokens = int(stored.sum()) + added * count - tokens
         codebooks = set(documents.codebooks.tolist() if spec.codebooks == "stack" else ())
         token_bytes = tokens * (max(codebooks, default=1) or 1) * self.bytes_per_token
-        memory = int(_memory(payload, table.sample_count, count, token_bytes))
-        narrow, cuts = None, [0]
+        # A window's runs are all fetched at once, so even one that gives little has a floor.
+        selected = max(payload * min(count, table.sample_count) // table.sample_count, payload // 4)
+        memory = max(selected, token_bytes)
+        narrow, stretches = None, []
         if spec.packing == "best_fit":
             narrow = lengths.astype(np.min_scalar_type(longest))
             if self.is_wide:
-                starts = first_documents(table, documents) if shard.has_ranges else [0, count]
-                cuts = np.take(starts, window_blocks(lengths, np.asarray(starts), memory)).tolist()
-        stretches = [
-            (a, b) for a, b in pairwise(cuts) if a < b and (lengths[a] or lengths[a:b].any())
-        ]
+                cuts = [0, count]
+                if shard.has_ranges:
+                    starts = first_documents(table, documents)
+                    cuts = starts[window_blocks(lengths, starts, memory)].tolist()
+                stretches = [(a, b) for a, b in pairwise(cuts) if _holds_tokens(lengths, a, b)]
         totals = tokens, memory, count, overlong, cut_tokens, documents.missing, longest
         return _RunCounts(*totals, codebooks, narrow, stretches)
+
+
+def _holds_tokens(lengths: Integers, start: int, stop: int) -> bool:
+    return start < stop and bool(lengths[start] or lengths[start:stop].any())
 
 
 def count_source(
@@ -121,7 +128,7 @@ def count_source(
         tokens = _field_values(catalog, spec.field) + documents * spec.added_tokens
         counts = Counter(documents=int(documents.sum()))
         token_bytes = tokens * _bytes_per_token(catalog, spec)
-        memory = _memory(catalog.run_column("payload"), documents, documents, token_bytes)
+        memory = np.maximum(catalog.run_column("payload"), token_bytes)
         return SourceCounts(_runs(catalog, tokens, memory), None, counts)
     options = [spec.identity(), spec.seq_len, spec.skip_missing, keys_digest(catalog, spec)]
     options += planning if spec.packing == "best_fit" else []
@@ -227,13 +234,6 @@ def _in_processes(
 def _field_values(catalog: Catalog, field: str) -> Integers:
     summaries = [shard.entry["fields"].get(field) for shard in catalog.shards]
     return np.array([n for summary in summaries if summary for n in summary["values"]], np.int64)
-
-
-def _memory(payload: Any, samples: Any, documents: Any, token_bytes: Any) -> Any:
-    """The bytes that a run takes in a window. It takes numbers, or arrays of them."""
-    # A window's runs are all fetched at once, so even one that gives little has a floor.
-    selected = np.maximum(payload * np.minimum(documents, samples) // samples, payload // 4)
-    return np.maximum(selected, token_bytes)
 
 
 def _runs(catalog: Catalog, tokens: Integers, memory: Integers) -> Runs:

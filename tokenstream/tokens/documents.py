@@ -37,8 +37,8 @@ def find_documents(
     arrays, wanted = table.arrays(spec.field), table.sample_count
     if spec.filter:
         kept = kept_samples(table, spec, label) if kept is None else kept
-        arrays, wanted = take(arrays, kept[arrays.sample].nonzero()[0]), np.count_nonzero(kept)
-    if (missing := int(wanted) - len(arrays.sample)) and not spec.skip_missing:
+        arrays, wanted = take(arrays, kept[arrays.sample].nonzero()[0]), int(np.count_nonzero(kept))
+    if (missing := wanted - len(arrays.sample)) and not spec.skip_missing:
         lacking = kept_samples(table, spec, label)
         lacking[arrays.sample] = False
         raise DataError(

@@ -229,17 +229,18 @@ def check_table(table: RunTable, entry: ShardEntry, run_number: int, label: str)
     runs, fields, totals = entry["runs"], entry["fields"], table.field_totals()
     samples = runs["samples"][run_number]
     try:
-        need(table.sample_count == samples, f"it has {table.sample_count} samples, not {samples}")
+        # Plain tests, since `need` would spell out a fault for every sound table too.
+        if table.sample_count != samples:
+            raise Inconsistent(f"it has {table.sample_count} samples, not {samples}")
         table.check_blocks(runs["size"][run_number], are_plain=entry["container"] != "zstd")
         need(totals.keys() <= fields.keys(), "it has a field that is not listed")
         for field, summary in fields.items():
             (holders, values), stated = totals.get(field, (0, 0)), summary["values"][run_number]
-            need(values == stated, f"{field!r} has {values:,} values, not {stated:,}")
-            lacking = sum(runs["samples"]) - summary["samples"]
-            need(
-                samples - lacking <= holders <= summary["samples"],
-                f"{holders:,} of its samples have {field!r}",
-            )
+            if values != stated:
+                raise Inconsistent(f"{field!r} has {values:,} values, not {stated:,}")
+            lacking = 0 if holders == samples else sum(runs["samples"]) - summary["samples"]
+            if not samples - lacking <= holders <= summary["samples"]:
+                raise Inconsistent(f"{holders:,} of its samples have {field!r}")
         for kind in table.kinds:
             _check_kind(table, kind, fields[kind.field])
     except Inconsistent as fault:

@@ -96,6 +96,7 @@ cdef _walk(
     cdef double extent = 1, empty_rows = 0
     cdef const int64_t* described = integers(kinds, 3 * kind_count)
     cdef const int64_t* kind
+    cdef bint may_be_plain
     alive = [columns[name] for name in WALKED]
     for number in range(10):
         stored[number] = column(alive[number])
@@ -120,8 +121,17 @@ cdef _walk(
             seen |= _widen(stored[number], c[number])
         if seen >> 48:  # So no sum of two wraps around.
             raise ValueError("a column has an impossible number")
+        may_be_plain = (
+            field < 0 and kind_count == 1 and described[1] == 1 and not seen >> 32
+            and sizes[MEMBERS] == sizes[SIZE] == sizes[KIND] == sizes[SHAPE] < 1 << 20
+        )
         for block in range(sizes[SAMPLES]):
             last_sample = _end(sample, c[SAMPLES][block], 1, sizes[MEMBERS])
+            if may_be_plain and sample == member == array == axis:
+                values = _plain_values(c, block, sample, last_sample, extensions, described[2])
+                if values >= 0:
+                    totals[0], totals[1] = totals[0] + last_sample - sample, totals[1] + values
+                    sample = member = array = axis = last_sample
             while sample < last_sample:
                 last_member = _end(member, c[MEMBERS][sample], 1, sizes[SIZE])
                 sample += 1
@@ -168,6 +178,19 @@ cdef _walk(
     if count != wanted:
         raise ValueError("the field has other arrays")
     return sums[:, :2].tolist(), empty_rows
+
+
+cdef int64_t _plain_values(
+    int64_t** c, int64_t block, int64_t first, int64_t last, int64_t extensions, int64_t width
+) noexcept nogil:
+    """A short cut for a sound block of one flat array in each sample. Negative for any other."""
+    cdef int64_t n, values = 0, spare = 0, room = c[PLAIN_SIZE][block]
+    for n in range(first, last):
+        spare |= -((c[MEMBERS][n] ^ 1) | (c[ARRAYS][n] ^ 1) | c[KIND][n])
+        spare |= (extensions - 1 - c[EXTENSION][n]) | (room - c[OFFSET][n] - c[SIZE][n])
+        spare |= c[SIZE][n] - c[INNER_OFFSET][n] - c[SHAPE][n] * width
+        values += c[SHAPE][n]
+    return values if spare >= 0 else -1
 
 
 cdef inline int64_t _widen(Column values, int64_t* out) noexcept nogil:
