@@ -8,15 +8,19 @@ import pytest
 INTEGERS = ["u1", "i1", "<u2", ">i2", "u4", "<i4", ">u4", "i8", ">i8", "u8"]
 
 
-def random_pieces(random):
-    pieces = []
-    for number in range(random.integers(4)):
-        shape = random.integers(0, 9, random.integers(4))
-        values = random.integers(1 << 31, size=shape).astype(random.choice([*INTEGERS, "?", "f4"]))
-        if random.random() < 0.3:
-            values = random.bytes(random.integers(1100))
-        pieces += "é".encode() * number + b".npy", random.bytes(random.integers(40)), values
-    return tuple(pieces)
+def random_array(random):
+    """Many axes, and long ones that hold nothing, make npy headers of every size."""
+    shape = random.integers(0, 40, random.integers(1, 3)).tolist()
+    if random.random() < 0.3:
+        shape = [0, 10 ** int(random.integers(12)), *[1] * random.integers(30)]
+    return random.integers(1 << 40, size=shape).astype(f"u{random.choice([1, 2, 4, 8])}")
+
+
+def random_document(random):
+    head = "k" * random.integers(101) if random.random() < 0.7 else random.bytes(1536)
+    mask = random_array(random) if random.random() < 0.5 else None
+    meta = random.bytes(random.integers(1100)) if random.random() < 0.5 else None
+    return head, random_array(random), mask, meta, "more"
 
 
 def test_narrowing_finds_the_one_value_that_matters_wherever_it_lies(both):
@@ -50,34 +54,31 @@ def test_tar_headers_equal_their_twins_and_tarfile_reads_them(both):
             assert ours == theirs and (info.name, info.size) == (name, size)
 
 
-def test_npz_files_equal_their_twins_and_zipfile_reads_them(both):
+def test_archives_equal_their_twins_and_zipfile_reads_them(both):
     random = np.random.default_rng(1)
-    for _ in range(300):
-        pieces = random_pieces(random)
-        ours, theirs = (module.npz(pieces) for module in both)
-        assert ours == theirs and {module.npz_size(pieces) for module in both} == {len(ours)}
+    for _ in range(200):
+        names = tuple("é".encode() * (number + 1) for number in range(random.integers(4)))
+        contents = tuple(random.bytes(random.integers(70)) for _ in names)
+        ours, theirs = (module.archive(names, contents) for module in both)
         archive = zipfile.ZipFile(io.BytesIO(ours))
-        for name, header, values in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
-            values = values if isinstance(values, bytes) else values.tobytes()
-            assert archive.read(name.decode()) == header + values
+        assert ours == theirs and tuple(archive.read(name.decode()) for name in names) == contents
 
 
-def test_blocks_and_their_columns_equal_their_twins(both):
+def test_blocks_and_their_columns_equal_their_twins_and_numpy_reads_them(both):
     random = np.random.default_rng(2)
     for _ in range(200):
-        files = tuple(random_pieces(random) for _ in range(random.integers(6)))
-        heads = tuple(
-            "k" * random.integers(101) if random.random() < 0.7 else random.bytes(700 * n)
-            for n in range(len(files))
-        )
-        ours, theirs = (module.npz_members(heads, files) for module in both)
-        assert (ours[0], ours[1].keys(), ours[2]) == (theirs[0], theirs[1].keys(), theirs[2])
-        for name, column in ours[1].items():
-            np.testing.assert_array_equal(column, theirs[1][name], strict=True)
+        items = tuple(random_document(random) for _ in range(random.integers(6)))
+        ours, theirs = (module.documents(items) for module in both)
+        assert (ours[0], ours[4]) == (theirs[0], theirs[4])
+        for column, expected in zip(ours[1:4], theirs[1:4], strict=True):
+            np.testing.assert_array_equal(column, expected, strict=True)
+        for item, (offset, size, _) in zip(items, ours[1], strict=True):
+            assert {module.document_size(*item[1:4]) for module in both} == {size}
+            stored = np.load(io.BytesIO(ours[0][offset : offset + size]))
+            np.testing.assert_array_equal(stored["tokens"], item[1], strict=True)
 
 
-FILE = b"a", b"", b""
-MEGABYTE = bytes(1 << 20)
+IDS = np.zeros(4, np.uint16)
 
 
 @pytest.mark.parametrize(
@@ -87,38 +88,34 @@ MEGABYTE = bytes(1 << 20)
         ("tar_header", ("é", 0), ValueError),
         ("tar_header", ("a", -1), ValueError),
         ("tar_header", ("a", 8**11), ValueError),
-        ("npz_members", (("a" * 101,), (FILE,)), ValueError),
-        ("npz_members", (("a", "b"), (FILE,)), ValueError),
-        ("npz_members", ((), (FILE,)), ValueError),
-        ("npz_members", ((None,), (FILE,)), TypeError),
-        ("npz_members", (("a",), (None,)), TypeError),
+        ("archive", ((b"a",), ()), ValueError),
+        ("archive", ((), (b"",)), ValueError),
+        ("archive", ((bytes(65_536),), (b"",)), ValueError),
+        ("archive", ((b"a",) * 65_536,) * 2, ValueError),
+        ("archive", ((b"a",) * 4096, (bytes(1 << 20),) * 4096), ValueError),
+        ("documents", ((("a" * 101, IDS, None, None),),), ValueError),
+        ("documents", ((("a", IDS, None),),), TypeError),
+        ("documents", ((["a", IDS, None, None],),), TypeError),
     ],
 )
-def test_wrong_heads_are_refused_alike(both, function, arguments, error):
+def test_wrong_lengths_are_refused_alike(both, function, arguments, error):
+    messages = set()
     for module in both:
-        with pytest.raises(error):
+        with pytest.raises(error) as caught:
             getattr(module, function)(*arguments)
+        messages.add(str(caught.value))
+    assert len(messages) == 1
 
 
-def test_wrong_pieces_are_refused_alike(both):
-    for pieces, error in [
-        (FILE[:2], ValueError),
-        ((*FILE, b"b"), ValueError),
-        ((bytes(65_536), b"", b""), ValueError),
-        (FILE * 65_536, ValueError),
-        ((b"a", b"", MEGABYTE) * 4096, ValueError),
-        ((b"a", b"", None), TypeError),
-        ((b"a", b"", bytearray(2)), TypeError),
-        ((b"a", b"", np.zeros(4)[::2]), TypeError),
-        ((b"a", b"", np.broadcast_to(0, 1 << 40)), TypeError),
-        ((b"a", b"", np.zeros(2, object)), TypeError),
-    ]:
-        messages = set()
-        for module in both:
-            for call in (module.npz_size, module.npz):
-                with pytest.raises(error) as caught:
-                    call(pieces)
-                messages.add(str(caught.value))
-            with pytest.raises(error):
-                module.npz_members(("a", "b"), (FILE, pieces))
-        assert len(messages) == 1
+def test_arrays_that_cannot_be_copied_as_they_lie_are_refused(both):
+    endless = np.broadcast_to(IDS[0], 1 << 40)
+    wrong = [IDS[::2], IDS[::-1], endless, IDS[0, ...], [1], *map(IDS.astype, ("i2", ">u2", "O"))]
+    for module in both:
+        for item in [
+            *(("a", array, None, None) for array in (None, *wrong)),
+            *(("a", IDS, array, None) for array in wrong),
+            ("a", IDS, None, "{}"),
+            (None, IDS, None, None),
+        ]:
+            with pytest.raises(TypeError):
+                module.documents((("first", IDS, None, None), item))

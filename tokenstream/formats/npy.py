@@ -182,10 +182,8 @@ def write_npy(array: NDArray[Any]) -> bytes:
 
 def write_npz(arrays: Sequence[tuple[str, NDArray[Any]]]) -> bytes:
     """Uncompressed, and with no timestamps."""
-    pieces: list[bytes] = []
-    for name, array in arrays:
-        pieces += name.encode() + b".npy", npy_header(array.dtype, array.shape), array.tobytes()
-    return kernels.encode.npz(tuple(pieces))
+    names = tuple(name.encode() + b".npy" for name, _ in arrays)
+    return kernels.encode.archive(names, tuple(write_npy(array) for _, array in arrays))
 
 
 def _damaged(what: str, cause: str) -> DamagedError:

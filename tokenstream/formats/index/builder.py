@@ -114,7 +114,7 @@ class IndexBuilder:
             values = [0] * (len(self._tables) + 1)
             new = FieldSummary(dtypes=[], json=False, flat=True, samples=0, values=values)
             summary, arrays = self._fields.setdefault(field, new), table.arrays(field)
-            kinds = [table.kinds[kind] for kind in np.unique(arrays.kind).tolist()]
+            kinds = [table.kinds[kind] for kind in np.bincount(arrays.kind).nonzero()[0].tolist()]
             summary["dtypes"] = sorted({*summary["dtypes"], *(kind.dtype for kind in kinds)})
             summary["json"] |= any(kind.storage == "json" for kind in kinds)
             summary["flat"] &= bool((arrays.shape[:, :-1] == 1).all())

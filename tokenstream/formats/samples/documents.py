@@ -1,37 +1,36 @@
 """Documents of tokens. Each is checked and copied as it comes, and encoded later with its block."""
 
 from collections.abc import Sequence
-from functools import lru_cache
-from itertools import chain
-from operator import attrgetter
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenstream import kernels
-from tokenstream.formats import limits, npy, tar
+from tokenstream.formats import limits, tar
 from tokenstream.formats.index.encoding import SampleColumns
 from tokenstream.formats.samples.describe import SAMPLE_PAYLOAD, ArrayKind
 
 TOKENS = "tokens"
 LOSS_MASK = "loss_mask"
 
-_FIELDS = [attrgetter(name) for name in ("key", "head", "pieces", "kinds", "scalars")]
-
 
 class TokenSample(NamedTuple):
+    """The kernel reads the first four fields."""
+
+    head: str | bytes  # the member's name, or its header if that needs PAX
+    tokens: NDArray[Any]
+    mask: NDArray[Any] | None
+    meta: bytes | None  # JSON
+    scalars: dict[str, Any] | None  # what the index keeps of it
     key: str
     size: int  # in the tar
-    head: str | bytes  # the member's name, or its header if that needs PAX
-    pieces: tuple[bytes | NDArray[Any], ...]
-    kinds: tuple[ArrayKind, ...]
-    scalars: dict[str, Any] | None
 
     @property
     def data(self) -> bytes:
         """Its tar member."""
-        return kernels.encode.npz_members((self.head,), (self.pieces,))[0]
+        return kernels.encode.documents((self,))[0]
 
 
 def token_sample(
@@ -41,48 +40,39 @@ def token_sample(
     meta: bytes | None,
     scalars: dict[str, Any] | None,
 ) -> TokenSample:
-    """`<key>.npz`, from unsigned arrays in C order that nothing else will change.
-
-    `scalars` is what the index keeps of `meta`, which is JSON.
-    """
-    header, kinds = _described(TOKENS, tokens.itemsize, tokens.shape)
-    pieces: tuple[bytes | NDArray[Any], ...] = (b"tokens.npy", header, tokens)
-    if mask is not None:
-        header, mask_kinds = _described(LOSS_MASK, 1, mask.shape)
-        pieces += b"loss_mask.npy", header, mask
-        kinds += mask_kinds
-    if meta is not None:
-        pieces += b"_meta.npy", _described("_meta", 1, (len(meta),))[0], meta
-    name, size = key + ".npz", kernels.encode.npz_size(pieces)
+    """`<key>.npz`, from unsigned arrays in C order that nothing else will change."""
+    name, size = key + ".npz", kernels.encode.document_size(tokens, mask, meta)
     if size > limits.SURELY_SMALL:
         limits.MEMBER.check(size, f"The member {name!r}")
     head = name if tar.fits_ustar(name, size) else tar.header(name, size)
     size += -size % tar.RECORD + (tar.RECORD if head is name else len(head))
     # The class's own constructor is written in Python, and takes three times as long.
-    return tuple.__new__(TokenSample, (key, size, head, pieces, kinds, scalars))
+    return tuple.__new__(TokenSample, (head, tokens, mask, meta, scalars, key, size))
 
 
 def encode_documents(samples: Sequence[TokenSample], origin: int, columns: SampleColumns) -> bytes:
     """Their tar members, which start at `origin` in a block. Adds them to the block's `columns`."""
-    keys, heads, files, kinds, scalars = (tuple(map(field, samples)) for field in _FIELDS)
-    data, found, payload = kernels.encode.npz_members(heads, files)
+    data, members, arrays, shapes, payload = kernels.encode.documents(tuple(samples))
     count = len(samples)
-    found["member_offset"] += origin
-    found["sample_members"] = np.ones(count, np.int64)
-    found["member_checksum"] = np.zeros(count, np.int64)
-    for name, column in found.items():
+    for name, column in {
+        "sample_members": np.ones(count, np.int64),
+        "member_offset": members[:, 0] + origin,
+        "member_size": members[:, 1],
+        "member_checksum": np.zeros(count, np.int64),
+        "member_arrays": members[:, 2],
+        "array_offset": arrays[:, 0],
+        "array_shape": shapes,
+    }.items():
         columns.numbers[name].frombytes(column.tobytes())
-    columns.keys += keys
-    columns.meta += scalars
+    columns.keys += [sample.key for sample in samples]
+    columns.meta += [sample.scalars for sample in samples]
     columns.extensions += ["npz"] * count
-    columns.kinds += chain.from_iterable(kinds)
+    columns.kinds += map(_kind, arrays[:, 1].tolist())
     columns.payload += SAMPLE_PAYLOAD * count + payload
     return data
 
 
-@lru_cache(maxsize=16384)
-def _described(
-    field: str, width: int, shape: tuple[int, ...]
-) -> tuple[bytes, tuple[ArrayKind, ...]]:
-    dtype = np.dtype(f"u{width}")
-    return npy.npy_header(dtype, shape), (ArrayKind(field, dtype.str, len(shape), "raw"),)
+@cache
+def _kind(code: int) -> ArrayKind:
+    axes, width, is_mask = code >> 8, code >> 4 & 15, code & 1
+    return ArrayKind(LOSS_MASK if is_mask else TOKENS, np.dtype(f"u{width}").str, axes, "raw")

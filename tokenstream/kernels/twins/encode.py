@@ -2,13 +2,15 @@
 
 import struct
 import zlib
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-# Three for each file of an npz: its name, its npy header, and its values.
-Pieces = tuple[bytes | NDArray[Any], ...]
+Array = NDArray[Any]
+Integers = NDArray[np.int64]
 
 _RECORD = 512
 _OWNER = b"0000644\0" + b"0000000\0" * 2
@@ -19,7 +21,7 @@ _FIXED_SUM = sum(_OWNER + _MTIME + b" " * 8 + _TAIL)
 _ZIP_FACTS = struct.pack("<5H", 20, 0x800, 0, 0, 0x21)
 
 
-def narrowed(values: object, most_bits: int) -> NDArray[Any] | None:
+def narrowed(values: object, most_bits: int) -> Array | None:
     """A copy in C order, as the narrowest of uint8, uint16 and uint32 that holds the values.
 
     None unless they are a plain array, with an axis, of integers from 0 that fit in `most_bits`.
@@ -41,72 +43,102 @@ def tar_header(name: str, size: int) -> bytes:
     return b"".join((encoded.ljust(100, b"\0"), _OWNER, length, _MTIME, checksum, _TAIL))
 
 
-def npz_size(pieces: Pieces) -> int:
-    if len(pieces) % 3:
-        raise ValueError("an npz needs three pieces for each file")
-    sizes = list(map(_size, pieces))
-    if max(sizes[::3], default=0) > 0xFFFF:
-        raise ValueError("An array's name is too long for an npz. Shorten it.")
-    count = len(pieces) // 3
-    size = 22 + 76 * count + sum(sizes) + sum(sizes[::3])
-    if size >= 0xFFFFFFFF or count > 0xFFFF:
-        raise ValueError("One npz holds less than 4 GiB, in 65,535 arrays. Split the sample.")
-    return size
-
-
-def npz(pieces: Pieces) -> bytes:
+def archive(names: Sequence[bytes], contents: Sequence[bytes]) -> bytes:
     """An uncompressed zip."""
-    npz_size(pieces)
-    data = [piece if isinstance(piece, bytes) else piece.tobytes() for piece in pieces]
+    if len(names) != len(contents):
+        raise ValueError("the arrays' lengths do not match")
+    _zip_size(names, list(map(len, contents)))
     body, directory, at = [], [], 0
-    for name, header, values in zip(data[::3], data[1::3], data[2::3], strict=True):
-        size, crc = len(header) + len(values), zlib.crc32(values, zlib.crc32(header))
-        facts = _ZIP_FACTS + struct.pack("<3I2H", crc, size, size, len(name), 0)
-        body += [b"PK\3\4", facts, name, header, values]
+    for name, content in zip(names, contents, strict=True):
+        size = len(content)
+        facts = _ZIP_FACTS + struct.pack("<3I2H", zlib.crc32(content), size, size, len(name), 0)
+        body += [b"PK\3\4", facts, name, content]
         directory += [b"PK\1\2\x14\0", facts, struct.pack("<10xI", at), name]
         at += 30 + len(name) + size
-    count, directory_size = len(pieces) // 3, sum(map(len, directory))
+    count, directory_size = len(names), sum(map(len, directory))
     end = struct.pack("<4s4x2H2I2x", b"PK\5\6", count, count, directory_size, at)
     return b"".join([*body, *directory, end])
 
 
-def npz_members(
-    heads: tuple[str | bytes, ...], files: tuple[Pieces, ...]
-) -> tuple[bytes, dict[str, NDArray[np.int64]], int]:
-    """A tar member for each npz of `files`; a table's columns of them; and their arrays' bytes.
+def document_size(tokens: Array, mask: Array | None, meta: bytes | None) -> int:
+    """The size of the npz that holds `tokens` and, where given, `loss_mask` and `_meta`."""
+    names, headers, arrays = _files(tokens, mask, meta)
+    return _zip_size(names, [len(h) + a.nbytes for h, a in zip(headers, arrays, strict=True)])
 
-    A head is a name for `tar_header`, or else a finished header. Values that are bytes are
-    stored, but the table does not list them.
+
+def documents(
+    items: tuple[tuple[Any, ...], ...],
+) -> tuple[bytes, Integers, Integers, Integers, int]:
+    """A tar member for each item that starts with a head and the arguments of `document_size`.
+
+    A head is a name for `tar_header`, or else a finished header. After the bytes comes what a
+    table holds of them, in which `_meta` is no array:
+
+    - for each member: its offset, its size and its number of arrays;
+    - for each array: its offset in the member, and `axes << 8 | itemsize << 4 | is_mask`;
+    - all the arrays' shapes, end to end;
+    - the bytes of all their values.
     """
-    if len(heads) != len(files):
-        raise ValueError("the arrays' lengths do not match")
-    names = "member_offset", "member_size", "member_arrays", "array_offset", "array_shape"
-    columns: dict[str, list[int]] = {name: [] for name in names}
-    chunks, end, payload = [], 0, 0
-    for head, pieces in zip(heads, files, strict=True):
-        data = npz(pieces)
+    chunks: list[bytes] = []
+    members: list[int] = []
+    listed: list[int] = []
+    shapes: list[int] = []
+    end = payload = 0
+    for item in items:
+        if not isinstance(item, tuple) or len(item) < 4:
+            raise TypeError("a document must be a tuple of its head, tokens, mask and meta")
+        head, tokens, mask, meta = item[:4]
+        names, headers, arrays = _files(tokens, mask, meta)
+        data = archive(names, [h + a.tobytes() for h, a in zip(headers, arrays, strict=True)])
         head = tar_header(head, len(data)) if isinstance(head, str) else head
-        chunks += [head, data, bytes(-len(data) % _RECORD)]
-        columns["member_offset"].append(end + _size(head))
-        columns["member_size"].append(len(data))
-        columns["member_arrays"].append(0)
-        end += sum(map(_size, chunks[-3:]))
-        at = 0
-        for number, piece in enumerate(pieces):
-            if number % 3 == 2 and not isinstance(piece, bytes):
-                columns["member_arrays"][-1] += 1
-                columns["array_offset"].append(at)
-                columns["array_shape"] += piece.shape
-                payload += piece.nbytes
-            at += _size(piece) + (0 if number % 3 else 30)
-    arrays = {name: np.array(column, np.int64) for name, column in columns.items()}
-    return b"".join(chunks), arrays, payload
+        chunks += head, data, bytes(-len(data) % _RECORD)
+        count, at = 1 + (mask is not None), 0
+        members += end + len(head), len(data), count
+        end += len(head) + len(data) + len(chunks[-1])
+        for is_mask, array in enumerate(arrays[:count]):
+            at += 30 + len(names[is_mask]) + len(headers[is_mask])
+            listed += at, array.ndim << 8 | array.itemsize << 4 | is_mask
+            shapes += array.shape
+            at, payload = at + array.nbytes, payload + array.nbytes
+    return (
+        b"".join(chunks),
+        np.array(members, np.int64).reshape(-1, 3),
+        np.array(listed, np.int64).reshape(-1, 2),
+        np.array(shapes, np.int64),
+        payload,
+    )
 
 
-def _size(piece: bytes | NDArray[Any]) -> int:
-    if isinstance(piece, bytes):
-        return len(piece)
-    is_numbers = isinstance(piece, np.ndarray) and piece.dtype.kind in "biufc"
-    if not is_numbers or not piece.flags.c_contiguous:
-        raise TypeError("a piece must be bytes, or an array of numbers in C order")
-    return piece.nbytes
+def _files(
+    tokens: Array, mask: Array | None, meta: bytes | None
+) -> tuple[list[bytes], list[bytes], list[Array]]:
+    names, arrays = [b"tokens.npy"], [tokens]
+    if mask is not None:
+        names.append(b"loss_mask.npy")
+        arrays.append(mask)
+    if meta is not None:
+        names.append(b"_meta.npy")
+        arrays.append(np.frombuffer(meta, np.uint8))
+    for array in arrays:
+        is_unsigned = isinstance(array, np.ndarray) and array.dtype.kind == "u" and array.ndim
+        if not (is_unsigned and array.dtype.isnative and array.flags.c_contiguous):
+            raise TypeError("a contiguous array of unsigned integers is needed")
+    return names, [_npy_header(array.dtype, array.shape) for array in arrays], arrays
+
+
+@lru_cache(maxsize=8192)
+def _npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    text = f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': {shape}, }}"
+    padded = (text + " " * (-(len(text) + 11) % 64) + "\n").encode()
+    return b"\x93NUMPY\1\0" + len(padded).to_bytes(2, "little") + padded
+
+
+def _zip_size(names: Sequence[bytes], sizes: Sequence[int]) -> int:
+    size = 22
+    for name, content_size in zip(names, sizes, strict=True):
+        size += 76 + 2 * len(name) + content_size
+        if size >= 0xFFFFFFFF:
+            raise ValueError("One npz holds less than 4 GiB. Split the sample.")
+        if len(names) > 0xFFFF or len(name) > 0xFFFF:
+            raise ValueError("An npz holds at most 65,535 arrays, with names of as many bytes.")
+    return size
