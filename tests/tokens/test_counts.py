@@ -52,15 +52,17 @@ def test_processes_give_the_same_plan_and_the_same_one_warning(
     assert "For a range" not in capfd.readouterr().err
 
 
-def test_a_daemon_plans_without_processes(source, cache_folder, monkeypatch):
+@pytest.mark.parametrize("is_daemon", [True, False])
+def test_planning_needs_no_processes(source, cache_folder, monkeypatch, caplog, is_daemon):
     expected = plan(source, cache_folder)
     spread_finely(monkeypatch)
-    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", is_daemon)
     monkeypatch.setattr(processes, "_local_pool", None)
     assert plan(source, cache_folder) == expected
+    assert ("its workers failed" in caplog.text) != is_daemon
 
 
-def test_a_damaged_index_is_named_by_the_process_that_meets_it(source, tmp_path, monkeypatch):
+def test_a_damaged_index_that_a_worker_meets_is_named(source, tmp_path, monkeypatch):
     spread_finely(monkeypatch)
     index = min((tmp_path / "set/_index").glob("*.idx"))
     index.write_bytes(index.read_bytes()[:-1])

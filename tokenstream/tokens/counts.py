@@ -4,6 +4,7 @@ Anything else reads every index, on all cores, and is then kept in the cache.
 """
 
 import json
+import logging
 from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
@@ -42,6 +43,8 @@ _WORTH_PROCESSES = 40_000_000
 _MOST_THREADS = 4  # More would only wait for the GIL.
 _REMOTE_THREADS = 8
 
+_log = logging.getLogger("tokenstream")
+
 
 class SourceCounts(NamedTuple):
     runs: Runs
@@ -69,6 +72,9 @@ class _RunCounts(NamedTuple):
     codebooks: set[int]  # if they are to be stacked
     lengths: NDArray[Any] | None  # for best fit, in the narrowest type
     stretches: list[tuple[int, int]]  # the documents that a wide window may take together
+
+
+_Counted = Generator[tuple[int, list[_RunCounts]], None, None]  # shards, by number, as they end
 
 
 class _Counting(NamedTuple):
@@ -193,34 +199,39 @@ def _from_indexes(
 
 
 def _count_runs(catalog: Catalog, counting: _Counting) -> list[_RunCounts]:
-    shards, spec = catalog.shards, counting.spec
-    samples = np.array([sum(shard.entry["runs"]["samples"]) for shard in shards], np.int64)
-    is_slow = bool(spec.filter or spec.codebooks)
-    work = samples * (_WORK_OF_A_SLOW_SAMPLE if is_slow else 1)
-    can_spread = usable_cores() > 1 and may_start_processes() and not are_in_memory(shards)
-    if can_spread and work.sum() >= _WORTH_PROCESSES:
-        counted = _in_processes(counting, shards, work)
-    else:
-        threads = 1 if is_slow else min(usable_cores(), _MOST_THREADS)
-        threads = threads if urls.is_local(shards[0].url) else _REMOTE_THREADS
-        counted = (
-            each for each in enumerate(prefetch_map(counting.shard, shards, threads=threads))
-        )
-    by_shard, total = {}, int(samples.sum())
+    shards = catalog.shards
+    samples = [sum(shard.entry["runs"]["samples"]) for shard in shards]
+    by_shard, total = {}, sum(samples)
     with (
         progress_bar("Planning", total, show=total >= _WORTH_A_PROGRESS_BAR) as advance,
-        closing(counted),
+        closing(_on_all_cores(counting, shards, samples)) as counted,
     ):
         for number, runs in counted:
             by_shard[number] = runs
-            advance(int(samples[number]))
+            advance(samples[number])
     return [run for number in range(len(shards)) for run in by_shard[number]]
 
 
-def _in_processes(
-    counting: _Counting, shards: Sequence[Shard], work: Integers
-) -> Generator[tuple[int, list[_RunCounts]], None, None]:
-    """Each shard's number and counts, as they are done."""
+def _on_all_cores(counting: _Counting, shards: Sequence[Shard], samples: list[int]) -> _Counted:
+    is_slow = bool(counting.spec.filter or counting.spec.codebooks)
+    work = np.array(samples, np.int64) * (_WORK_OF_A_SLOW_SAMPLE if is_slow else 1)
+    left, failure = dict(enumerate(shards)), None
+    can_spread = usable_cores() > 1 and may_start_processes() and not are_in_memory(shards)
+    if can_spread and work.sum() >= _WORTH_PROCESSES:
+        try:
+            for number, runs in _in_processes(counting, shards, work):
+                del left[number]
+                yield number, runs
+        except Exception as error:  # A fault of the data is met again below.
+            failure = type(error).__name__
+    threads = 1 if is_slow else min(usable_cores(), _MOST_THREADS)
+    threads = threads if urls.is_local(shards[0].url) else _REMOTE_THREADS
+    yield from zip(left, prefetch_map(counting.shard, left.values(), threads=threads), strict=True)
+    if failure:
+        _log.warning("Planning went on in this process, since its workers failed (%s).", failure)
+
+
+def _in_processes(counting: _Counting, shards: Sequence[Shard], work: Integers) -> _Counted:
     firsts = np.flatnonzero(np.diff((np.cumsum(work) - work) // _WORK_OF_A_TASK, prepend=-1))
     tasks = (shards[first:last] for first, last in pairwise([*firsts.tolist(), len(shards)]))
     keeps = counting.spec.filter
