@@ -29,6 +29,9 @@ class Pool:
     """Safe to share between threads. Its memory goes back to the system when it is dropped."""
 
     def __init__(self) -> None:
+        # glibc returns freed blocks to the system at once, until it has seen a larger one freed.
+        # The decompressor's blocks, which no pool can hold, would fault in anew each time.
+        np.empty(4 << 20, np.uint8)
         self._lock = threading.Lock()
         self._idle: list[_Slab] = []  # the last used at the end
         self._lent: dict[int, tuple[object, _Slab]] = {}  # by the id of a weak reference

@@ -1,9 +1,16 @@
 """From slices of buffers to a batch of tensors."""
 
+import math
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tokenstream import kernels
+from tokenstream.plan.windows import Integers
 from tokenstream.readers.base import to_tensor
 from tokenstream.readers.packed.batch import PackedBatch, Trace
 from tokenstream.readers.packed.options import PackedOptions
@@ -11,7 +18,13 @@ from tokenstream.readers.packed.prefetch import BufferSlice
 from tokenstream.runtime.memory import Pool
 from tokenstream.tokens.buffer import DAMAGED, EXCLUDED
 
-_COUNTERS = {DAMAGED: "skipped_tokens", EXCLUDED: "excluded_tokens"}
+_CELLS_AT_ONCE = 3 << 18  # of int64
+_MOST_AT_ONCE = 8
+
+
+class Made(NamedTuple):
+    batch: PackedBatch
+    counts: dict[str, int]  # to be added when it is delivered
 
 
 class Assembler:
@@ -24,15 +37,42 @@ class Assembler:
         self._seq_len = options.rows.seq_len
         self._stacked = token_shape[0] if token_shape else 0  # codebooks
         self._pad_id = options.pad_id
-        self._counters = options.counters
+        self._shape = (2 * (self._stacked or 1) + 1, batch_size, self._seq_len)
         self._pool = Pool()
 
-    def batch(self, slices: list[BufferSlice]) -> PackedBatch:
+    def batches(self, rows: Iterator[list[BufferSlice]], steps: int) -> Iterator[list[Made]]:
+        """Several at a time. Each one's arrays would push the Python around it out of the cache."""
+        most = min(_MOST_AT_ONCE, max(1, _CELLS_AT_ONCE // math.prod(self._shape)))
+        size = 1  # The first batch waits for no other's windows.
+        while steps:
+            group: list[list[BufferSlice]] = []
+            try:
+                while len(group) < min(size, steps):
+                    group.append(list(chain.from_iterable(islice(rows, self._rows))))
+            except Exception:
+                yield self._make(group)  # An error belongs to its own step.
+                raise
+            steps, size = steps - len(group), min(most, 2 * size)
+            yield self._make(group)
+
+    def _make(self, group: list[list[BufferSlice]]) -> list[Made]:
+        assemble, seq_len, pad_id = kernels.batch.assemble, self._seq_len, self._pad_id
+        outs = [self._pool.empty(self._shape, np.int64) for _ in group]
+        results = [assemble(s, out, seq_len, pad_id) for s, out in zip(group, outs, strict=True)]
+        return [
+            Made(self._batch(slices, out, *result[:3]), self._counts(slices, result[3]))
+            for slices, out, result in zip(group, outs, results, strict=True)
+        ]
+
+    def _batch(
+        self,
+        slices: list[BufferSlice],
+        out: Integers,
+        edges: NDArray[np.int32],
+        longest: int,
+        targets: int,
+    ) -> PackedBatch:
         rows, seq_len, stacked = self._rows, self._seq_len, self._stacked
-        out = self._pool.empty((2 * (stacked or 1) + 1, rows, seq_len), np.int64)
-        edges, longest, targets, paddings = kernels.batch.assemble(
-            slices, out, seq_len, self._pad_id
-        )
         ids_and_labels = out[:-1].reshape(2, rows, stacked, seq_len) if stacked else out
         cu_seq_lens = torch.from_numpy(edges)
         items = {
@@ -45,25 +85,24 @@ class Assembler:
             "max_length_k": longest,
             "use_cache": False,
         }
-        self._count(slices, paddings)
         extras = {name: self._extra(slices, name) for name in slices[0][0].extras}
         traced = [(buffer.provenance, start, stop) for buffer, start, stop in slices]
         return PackedBatch(items, targets, extras, Trace(traced, seq_len))
 
-    def _count(self, slices: list[BufferSlice], paddings: tuple[int, ...]) -> None:
+    def _counts(self, slices: list[BufferSlice], paddings: tuple[int, ...]) -> dict[str, int]:
         """`paddings` has the positions of each code, from -1 down."""
-        add, padding = self._counters.add, sum(paddings)
-        add("tokens", self._rows * self._seq_len - padding)
+        padding = sum(paddings)
+        counts = {"tokens": self._rows * self._seq_len - padding}
         if padding:
-            add("padding_tokens", padding)
-            for code, name in _COUNTERS.items():
-                if paddings[-1 - code]:
-                    add(name, paddings[-1 - code])
+            counts["padding_tokens"] = padding
+            counts["skipped_tokens"] = paddings[-1 - DAMAGED]
+            counts["excluded_tokens"] = paddings[-1 - EXCLUDED]
         for buffer, start, stop in slices:
             if buffer.marks:
                 for name, places in buffer.marks.items():
                     low, high = places.searchsorted([start, stop]).tolist()
-                    add(name, high - low)
+                    counts[name] = counts.get(name, 0) + high - low
+        return counts
 
     def _extra(self, slices: list[BufferSlice], name: str) -> torch.Tensor:
         parts = [buffer.extras[name][start:stop] for buffer, start, stop in slices]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from itertools import chain, islice, repeat
+from itertools import chain, repeat
 
 from tokenstream.plan.lanes import Steps
 from tokenstream.readers.packed.assembly import Assembler
@@ -39,9 +39,11 @@ def read_batches(
     with closing(buffers), closing(Preloader(buffers, options.preloaded)) as preloader:
         rows = chain(_rows(phases, steps, buffers), repeat([(blank, 0, seq_len)]))
         preloads_at = max(0, len(steps) - LAST_STEPS) if steps.goes_on else None
-        for step in range(len(steps)):
-            batch = assembler.batch(list(chain.from_iterable(islice(rows, steps.batch_size))))
+        made = chain.from_iterable(assembler.batches(rows, len(steps)))
+        for step, (batch, counts) in enumerate(made):
             buffers.release_delivered()
+            for name, amount in counts.items():
+                options.counters.add(name, amount)
             if step == preloads_at:
                 preloader.start(next_stops)
             preloader.caller_left()
