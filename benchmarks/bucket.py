@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from benchmarks.isolation import ROOT
-from benchmarks.store import warm
 from tests.support import daemons
 
 BUCKET = "benchmark"
@@ -39,13 +38,11 @@ def delayed_minio(folder: Path) -> Iterator[tuple[daemons.S3Server, dict[str, st
             yield server, variables
 
 
-def uploaded(server: daemons.S3Server, folder: Path) -> str:
-    """The URL of a copy of a `Store`'s folder. It is made once, and kept with the server's data."""
+def uploaded(server: daemons.S3Server, folder: Path) -> tuple[str, Path]:
+    """The URL of a copy of a `Store`'s folder, made once, and where the server keeps it."""
     prefix, receipt = f"{folder.parent.name}/{folder.name}", Path(f"{folder}.uploaded")
     if not receipt.exists():
         for path in filter(Path.is_file, folder.rglob("*")):
             server.client.upload_file(str(path), BUCKET, f"{prefix}/{path.relative_to(folder)}")
         receipt.touch()
-    for copy in server.folder.glob(f"*/{BUCKET}/{prefix}"):
-        warm(copy)
-    return f"s3://{BUCKET}/{prefix}"
+    return f"s3://{BUCKET}/{prefix}", server.folder / "data" / BUCKET / prefix

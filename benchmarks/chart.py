@@ -10,8 +10,8 @@ from benchmarks.isolation import ROOT
 from benchmarks.peers_report import case_title, fastest_first, rate
 from benchmarks.report import figure
 
-_WIDTH, _LABELS, _BARS, _ROW, _TOP = 960, 260, 240, 26, 84
-_HOLDS, _COLUMN = 580, 68
+_WIDTH, _LABELS, _BARS, _ROW, _TOP = 980, 280, 240, 26, 84
+_HOLDS, _COLUMN = 600, 68
 _HEADINGS = {
     "labels": "labels",
     "positions": "positions",

@@ -10,7 +10,7 @@ from benchmarks.copies import link_copies
 from benchmarks.corpus import SEQ_LEN, TRAINING_BATCH_SIZE
 from benchmarks.isolation import Runner
 from benchmarks.report import Target, figure, hardware, print_table, print_targets, ratios, spread
-from benchmarks.store import Store, add_arguments
+from benchmarks.store import Store, add_arguments, warm
 from tokenstream import kernels
 
 SOURCES = 20
@@ -46,6 +46,8 @@ def in_turns(runner: Runner, repeats: int, calls: dict[str, dict]) -> dict[str, 
     for _ in range(repeats):
         for name, call in calls.items():
             arguments = {key: value for key, value in call.items() if key != "stored"}
+            if "url" in call:
+                warm(call["url"])
             run = runner.call(**arguments)
             if stored := call.get("stored"):  # A whole epoch, in which padding does not count.
                 if run.get("tokens", stored) < stored:
@@ -92,11 +94,11 @@ def writing(runner: Runner, store: Store, options: argparse.Namespace) -> list[T
 
 
 def reading(runner: Runner, store: Store, options: argparse.Namespace) -> list[Target]:
-    shards, masked = (store.ready(runner, format) for format in FORMATS.values())
+    shards, masked = (store.written(runner, format) for format in FORMATS.values())
     plain, zstd = "The plain loop", "zstd alone"
     concat, best_fit = "concat, order {}".format, "best_fit with masks, order {}".format
     calls = {
-        plain: in_part(store.ready(runner, "plain"), "plain", options.seconds),
+        plain: in_part(store.written(runner, "plain"), "plain", options.seconds),
         zstd: whole(shards, "decompress"),
         **{concat(order): whole(shards, name=f"concat-{order}") for order in options.orders},
         "zstd alone, with masks": whole(masked, "decompress"),
@@ -131,7 +133,7 @@ def training(runner: Runner, store: Store, options: argparse.Namespace) -> list[
     epoch = store.tokens // (TRAINING_BATCH_SIZE * SEQ_LEN)
     steps = min(options.steps or epoch, epoch)
     names = {f"concat-{order}": f"order {order}" for order in options.orders}
-    url = store.ready(runner, "tar.zst")["url"]
+    warm(url := store.written(runner, "tar.zst")["url"])
     arms = runner.call("train", names=list(names), url=url, steps=steps)["arms"]
 
     def summary(seconds: list[float]) -> np.ndarray:
@@ -164,14 +166,14 @@ def training(runner: Runner, store: Store, options: argparse.Namespace) -> list[
 
 
 def codec_shards(runner: Runner, store: Store, options: argparse.Namespace) -> list[Target]:
-    shards, cache = store.ready(runner, "codec"), options.scratch / "codec-cache"
+    shards, cache = store.written(runner, "codec"), options.scratch / "codec-cache"
     indexing = runner.call("index_shards", url=shards["url"], cache=cache)["seconds"]
     check(runner, store, shards, name="concat-1", cache=cache)
     plain = "The plain loop"
-    warm, cold = "concat, on the machine that indexed", "concat, with an empty cache"
+    indexed, cold = "concat, on the machine that indexed", "concat, with an empty cache"
     calls = {
         plain: in_part(shards, "plain-codec", options.seconds),
-        warm: whole(shards, name="concat-1", cache=cache),
+        indexed: whole(shards, name="concat-1", cache=cache),
         cold: whole(shards, name="concat-1"),
     }
     runs = in_turns(runner, options.repeats, calls)
@@ -179,13 +181,13 @@ def codec_shards(runner: Runner, store: Store, options: argparse.Namespace) -> l
     print_rates(f"{size} M tokens of one-frame codec shards, indexed in {figure(indexing)} s", runs)
     return [
         Target(f"Codec shards over the plain loop: {n}", times(runs, n, plain), at_least=15)
-        for n in (warm, cold)
+        for n in (indexed, cold)
     ]
 
 
 def memory(runner: Runner, store: Store, options: argparse.Namespace) -> list[Target]:
     """benchmarks.order has that of order 2."""
-    folder, shards = options.scratch, store.ready(runner, "tar.zst")["url"]
+    folder, shards = options.scratch, store.written(runner, "tar.zst")["url"]
     copies = -(-options.memory_tokens // options.tokens)
     size = copies * options.tokens
     sources = [folder / f"source-{number}" for number in range(SOURCES)]

@@ -12,7 +12,7 @@ from benchmarks import bucket, corpus, environment, peers_report
 from benchmarks.contenders import CONTENDERS, OWN_FORMATS, READ_WHOLE, Contender, Setup, choose
 from benchmarks.isolation import Failed, Runner
 from benchmarks.report import hardware
-from benchmarks.store import Store, add_arguments, say
+from benchmarks.store import Store, add_arguments, say, warm
 from tests.support import daemons
 from tokenstream import kernels
 
@@ -76,12 +76,12 @@ class Bench:
         return [store.tokens / run["seconds"] / 1e6 for run in runs]
 
     def prepare(self, store: Store, server: daemons.S3Server | None) -> dict[str, tuple]:
-        """The URL of each format, on the server or else on disk, and the tokens that it holds."""
+        """Each format's URL, on the server or else on disk; its files; and its tokens."""
         written = {}
         for format in _formats(self._on("minio" if server else "disk")):
-            found = (store.written if server else store.ready)(self._runner(format), format)
-            url = bucket.uploaded(server, found["url"]) if server else found["url"]
-            written[format] = url, found["tokens"]
+            found = store.written(self._runner(format), format)
+            url, files = bucket.uploaded(server, found["url"]) if server else (found["url"],) * 2
+            written[format] = url, files, found["tokens"]
         return written
 
     def time_loaders(self, store: Store, server: daemons.S3Server | None) -> dict[str, dict]:
@@ -90,7 +90,8 @@ class Bench:
         written = self.prepare(store, server)
 
         def run(key: str, setup: Setup, whole: bool, **more) -> dict | None:
-            url, stored = written[setup.format]
+            url, files, stored = written[setup.format]
+            warm(files)
             seconds = None if whole else self.options.seconds
             try:
                 result = self._read(url, setup, seconds=seconds, **more)

@@ -37,7 +37,7 @@ def say(text: str) -> None:
 
 
 def warm(folder: Path) -> None:
-    """Bring the files into the page cache."""
+    """Bring the files into the page cache, before each pass: some systems soon drop idle pages."""
     buffer = bytearray(1 << 20)
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb", buffering=0) as file:
@@ -71,9 +71,3 @@ class Store:
             )
             receipt.write_text(json.dumps({key: result[key] for key in ("tokens", "bytes")}))
         return {"url": folder, **json.loads(receipt.read_text())}
-
-    def ready(self, runner: Runner, format: str) -> dict:
-        """As `written`, and in the page cache."""
-        written = self.written(runner, format)
-        warm(written["url"])
-        return written
