@@ -114,7 +114,7 @@ class _Content:
             samples.add(0, describe(key, parts, self._label))
         if self._container == "zstd":
             for origin in origins:
-                for stored in table.slices(number) or [table.stored_block(number)]:
+                for stored in table.slices(number) or [table.stored_blocks[number]]:
                     at, plain_end = run.byte_range[0] + stored.offset, origin + stored.plain_size
                     self._stated_frames.append(Frame(at, at + stored.size, origin, plain_end))
                     origin = plain_end

@@ -29,6 +29,7 @@ class BlockReader:
         self._storage = storage
         self._runs = runs
         self.salvages = salvage
+        self._largest_block = limits.BLOCK.value()
         # A huge block without slices is decoded whole, and many windows need a part of it.
         self._huge = SharedValues[_Plain](_HUGE_BYTES_KEPT, lambda plain: len(plain.data))
 
@@ -89,7 +90,8 @@ class BlockReader:
         )
 
     def _checked(self, run: Run, frame: StoredRange, stored: memoryview) -> memoryview:
-        limits.BLOCK.check(frame.plain_size, f"A block of {run.label}")
+        if frame.plain_size > self._largest_block:
+            limits.BLOCK.check(frame.plain_size, f"A block of {run.label}")
         container = self._runs.container_of(run.shard)
         plain = container.plain_block(
             stored[: frame.size], frame.plain_size, f"The shard {run.label}"
@@ -111,14 +113,12 @@ class PartlyFetchedRun(FetchedRun):
 
     def prefetch(self, blocks: range, around: range) -> None:
         """One request, unless a block is huge: of those, only what is wanted is fetched, later."""
-        frames, request = (
-            [self.table.stored_block(block) for block in each] for each in (blocks, around)
-        )
-        if all(frame.plain_size <= HUGE_BLOCK for frame in request):
-            self._fetch(frames, request)
+        stored = self.table.stored_blocks
+        if max(self.table.block_plain_size[around.start : around.stop]) <= HUGE_BLOCK:
+            self._fetch(stored[blocks.start : blocks.stop], stored[around.start : around.stop])
 
     def block(self, number: int, wanted: Wanted | None = None) -> memoryview:
-        frame = self.table.stored_block(number)
+        frame = self.table.stored_blocks[number]
         if frame.plain_size <= HUGE_BLOCK:
             if frame not in self._plain and not self._reader.salvages:
                 self._fetch([frame])

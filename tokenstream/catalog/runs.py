@@ -74,7 +74,7 @@ class _WholeRun(FetchedRun):
         self._damage = damage
 
     def block(self, number: int, wanted: Wanted | None = None) -> memoryview:
-        whole, label = self.table.stored_block(number), f"The shard {self.label}"
+        whole, label = self.table.stored_blocks[number], f"The shard {self.label}"
         frames = self.table.slices(number) if self._container.is_compressed else []
         try:
             parts = [

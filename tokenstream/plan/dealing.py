@@ -25,9 +25,8 @@ class Visit(NamedTuple):
     plan: Arranger
 
     def shifted(self, tokens: int) -> "Visit":
-        return self._replace(
-            start=self.start + tokens, stop=self.stop + tokens, origin=self.origin + tokens
-        )
+        start, stop, origin, repeat, window, plan = self
+        return Visit(start + tokens, stop + tokens, origin + tokens, repeat, window, plan)
 
 
 def visits(
@@ -45,7 +44,7 @@ def visits(
         plan, shift = passes(repeat), at - start
         for window in plan.windows(own_lane, start, stop):
             low, high = max(start, window.start), min(stop, window.stop)
-            yield Visit(low, high, window.start, repeat, window, plan).shifted(shift)
+            yield Visit(low + shift, high + shift, window.start + shift, repeat, window, plan)
         at = stop + shift
 
 

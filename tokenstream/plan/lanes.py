@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 class Ranks(NamedTuple):
     rank: int
@@ -46,16 +49,21 @@ class Steps:
             start = first + step * global_batch
             yield range(start, start + global_batch, world_size)
 
-    def rows_in(self, start: int, stop: int) -> Iterator[int]:
-        """This reader's rows from `start` to `stop`, counted from `start`."""
-        global_batch = self.batch_size * self.ranks.world_size
-        before = range(
-            self.numbers.start, (start - self.first_row) // global_batch, self.numbers.step
-        )
-        for step in replace(self, numbers=self.numbers[len(before) :]):
-            if step.start >= stop:
+    def rows_in(self, start: int, stop: int, at_once: int) -> Iterator[NDArray[np.int64]]:
+        """This reader's rows from `start` to `stop`, counted from `start`, in arrays."""
+        rank, world_size = self.ranks
+        global_batch, stride = self.batch_size * world_size, self.numbers.step
+        first = self.first_row + (rank - self.first_row) % world_size - start
+        before = range(self.numbers.start, (start - self.first_row) // global_batch, stride)
+        steps = max(1, at_once // self.batch_size)
+        for done in range(len(before), len(self.numbers), steps):
+            own = self.numbers[done : done + steps]
+            firsts = first + np.arange(own.start, own.stop, stride) * global_batch
+            if firsts[0] >= stop - start:
                 return
-            yield from (row - start for row in step if start <= row < stop)
+            rows = (firsts[:, None] + np.arange(0, global_batch, world_size)).ravel()
+            if len(rows := rows[(rows >= 0) & (rows < stop - start)]):
+                yield rows
 
     def from_the_start(self) -> "Steps":
         """The same reader's steps in a whole epoch, without end."""

@@ -3,9 +3,10 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
 from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
+
+from tokenstream.runtime.threads import Promise
 
 T = TypeVar("T")
 
@@ -18,7 +19,7 @@ class SharedValues(Generic[T]):
         self._size_of = size_of
         self._lock = threading.Lock()
         self._alive: WeakValueDictionary[Hashable, T] = WeakValueDictionary()
-        self._in_the_making: dict[Hashable, Future[T]] = {}
+        self._in_the_making: dict[Hashable, Promise[T]] = {}
         self._kept: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
         self._size = 0
 
@@ -29,25 +30,22 @@ class SharedValues(Generic[T]):
                 return value
             others = self._in_the_making.get(key)
             if others is None:
-                own = self._in_the_making[key] = Future()
+                own = self._in_the_making[key] = Promise()
         if others is not None:
             return others.result()
         try:
             value = make()
-            self.put(key, value)
-            own.set_result(value)
+            with self._lock:
+                self._alive[key] = value
+                self._keep(key, value)
+            own.keep(value)
             return value
         except BaseException as error:
-            own.set_exception(error)
+            own.fail(error)
             raise
         finally:
             with self._lock:
                 del self._in_the_making[key]
-
-    def put(self, key: Hashable, value: T) -> None:
-        with self._lock:
-            self._alive[key] = value
-            self._keep(key, value)
 
     def _keep(self, key: Hashable, value: T) -> None:
         if key in self._kept:

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -20,6 +20,34 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+class Promise(Generic[T]):
+    """A result that another thread will give. A Future costs ten times as much, for each window."""
+
+    _value: T
+
+    def __init__(self) -> None:
+        self._error: BaseException | None = None
+        self._is_open = True
+        self._settled = threading.Lock()
+        self._settled.acquire()
+
+    def keep(self, value: T) -> None:
+        self._value, self._is_open = value, False
+        self._settled.release()
+
+    def fail(self, error: BaseException) -> None:
+        self._error, self._is_open = error, False
+        self._settled.release()
+
+    def result(self) -> T:
+        if self._is_open:
+            with self._settled:
+                pass
+        if self._error is not None:
+            raise self._error
+        return self._value
 
 
 class ThreadPool:
@@ -40,16 +68,24 @@ class ThreadPool:
 
     def submit(self, function: Callable[..., R], *args: Any) -> "Future[R]":
         future: Future[R] = Future()
+        self._add(future, function, args)
+        return future
+
+    def start(self, function: Callable[..., None], *args: Any) -> None:
+        """For a function that hands on its own result, and raises nothing."""
+        self._add(None, function, args)
+
+    def _add(self, future: "Future[Any] | None", function: Callable[..., Any], args: Any) -> None:
         with self._lock:
             if self._closed:
-                future.cancel()
-                return future
+                if future is not None:
+                    future.cancel()
+                return
             if len(self._threads) < self._size:
                 thread = threading.Thread(target=self._work, name=self._name, daemon=True)
                 thread.start()
                 self._threads.append(thread)
             self._tasks.put((future, function, args))
-        return future
 
     def close(self, *, wait: bool = True) -> None:
         """Cancel the tasks that have not begun, and wait briefly for the rest."""
@@ -69,8 +105,11 @@ class ThreadPool:
             del task  # An idle thread must not keep its last result alive.
         self._tasks.put(None)
 
-    def _run(self, future: "Future[Any]", function: Callable[..., Any], args: Any) -> None:
-        if self._closed:
+    def _run(self, future: "Future[Any] | None", function: Callable[..., Any], args: Any) -> None:
+        if future is None:
+            if not self._closed:
+                function(*args)
+        elif self._closed:
             future.cancel()
         elif future.set_running_or_notify_cancel():
             try:

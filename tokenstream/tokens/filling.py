@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,7 @@ _ID_DTYPES = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.int64}  # by width
 class OpenRun(NamedTuple):
     fetched: FetchedRun
     indexed: IndexedRun
+    blocks: range  # those that the window may need
 
 
 def fill_buffer(
@@ -99,22 +100,22 @@ class _Filler:
 
     def fill(self, pieces: Pieces, document_counts: Sequence[int]) -> WindowBuffer:
         firsts = list(accumulate(document_counts, initial=0))
-        block_firsts = [
-            first + document
-            for run, first in zip(self._runs, firsts, strict=False)
-            for document in (run.indexed.first_documents[:-1] if run else [0])
-        ]
+        block_firsts = []
+        for run, first in zip(self._runs, firsts, strict=False):
+            own = run.indexed.first_documents[run.blocks.start : run.blocks.stop] if run else [0]
+            block_firsts += [first + document for document in own]
         edges, moves, bounds = kernels.gather.group_by_block(
             *pieces, np.array([*block_firsts, firsts[-1]], np.int64)
         )
-        codes, keys, left = pieces.document, [], bounds.tolist()
+        codes, keys, bounds_by_block = pieces.document, [], pairwise(bounds.tolist())
         for run, first in zip(self._runs, firsts, strict=False):
-            blocks = len(run.indexed.first_documents) - 1 if run else 1
-            own, left = left[: blocks + 1], left[blocks:]
             if run is None:
-                codes[moves[own[0] : own[1], 0]] = DAMAGED
-            elif own[0] < own[-1]:
-                keys.append(self._copy_run(run, first, moves, own, codes))
+                codes[moves[slice(*next(bounds_by_block)), 0]] = DAMAGED
+                continue
+            for block, (low, high) in zip(run.blocks, bounds_by_block, strict=False):
+                if low < high:
+                    self._copy_or_skip(run, block, moves[low:high], first, codes)
+            keys.append(_document_keys(run, first))
 
         for name, holders in (("bos_id", self._with_bos), ("eos_id", self._with_eos)):
             if 2 * holders > self._whole:
@@ -132,31 +133,23 @@ class _Filler:
             marks=marks,
         )
 
-    def _copy_run(
-        self, run: OpenRun, first: int, moves: Integers, bounds: Sequence[int], codes: Integers
-    ) -> DocumentKeys:
-        """`first` is the code of its first document. `bounds` has each block's first move."""
-        fetched, indexed = run
-        blocks = [block for block in range(len(bounds) - 1) if bounds[block] < bounds[block + 1]]
-        for block in blocks:
-            own = moves[bounds[block] : bounds[block + 1]]
-            if self._source.excluded_keys:
-                excluded = indexed.excluded[own[:, 1] - first]
-                codes[own[excluded, 0]] = EXCLUDED
-                own = own[~excluded]
-            try:
-                if len(own):
-                    self._copy_block(run, block, own, first)
-            except SKIPPABLE as error:
-                self._policy.handle(error, (fetched.label, fetched.table.block_checksum[block]))
-                codes[own[:, 0]] = DAMAGED
-        low, high = indexed.first_documents[blocks[0]], indexed.first_documents[blocks[-1] + 1]
-        samples = indexed.samples[low:high].copy()
-        keys = indexed.keys.between(samples.item(0), samples.item(-1) + 1)
-        return DocumentKeys(first + low, samples, keys)
+    def _copy_or_skip(
+        self, run: OpenRun, block: int, moves: Integers, first: int, codes: Integers
+    ) -> None:
+        """`first` is the code of the run's first document."""
+        if self._source.excluded_keys:
+            excluded = run.indexed.excluded[moves[:, 1] - first]
+            codes[moves[excluded, 0]] = EXCLUDED
+            moves = moves[~excluded]
+        try:
+            if len(moves):
+                self._copy_block(run, block, moves, first)
+        except SKIPPABLE as error:
+            self._policy.handle(error, (run.fetched.label, run.fetched.table.block_checksum[block]))
+            codes[moves[:, 0]] = DAMAGED
 
     def _copy_block(self, run: OpenRun, block: int, moves: Integers, first: int) -> None:
-        (fetched, indexed), spec = run, self._source.spec
+        (fetched, indexed, _), spec = run, self._source.spec
         is_prepacked = spec.packing == "prepacked"
         wanted = None if is_prepacked else partial(_wanted_ranges, run, moves, first)
         data = fetched.block(block, wanted)
@@ -204,6 +197,14 @@ class _Filler:
             new_edges += [start + cut for cut in cuts]
             new_codes += [code] * len(ends) + [STORED_PADDING] * (len(cuts) - len(ends))
         return np.array([*new_edges, edges[-1]], np.int64), np.array(new_codes, np.int64)
+
+
+def _document_keys(run: OpenRun, first: int) -> DocumentKeys:
+    _, indexed, blocks = run
+    low, high = indexed.first_documents[blocks.start], indexed.first_documents[blocks.stop]
+    samples = indexed.samples[low:high].copy()
+    keys = indexed.keys.between(*(samples.item(0), samples.item(-1) + 1) if high > low else (0, 0))
+    return DocumentKeys(first + low, samples, keys)
 
 
 def _wanted_ranges(run: OpenRun, moves: Integers, first: int) -> list[tuple[int, int]] | None:

@@ -43,6 +43,7 @@ class IndexedRun:
         # For each block its first document and its first token, and then those of the run's end.
         firsts = first_documents(table, documents)
         self.first_documents: list[int] = firsts.tolist()
+        self.blocks = range(len(firsts) - 1)
         self._first_tokens: list[int] = np.append(0, self.lengths.cumsum())[firsts].tolist()
 
         self.ids = IdCopier(spec, table, documents)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from tokenstream.catalog.blocks import BlockReader
+from tokenstream.catalog.catalog import Run
 from tokenstream.catalog.runs import SKIPPABLE, FetchedRun
 from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.plan.dealing import Visit
@@ -47,23 +48,25 @@ class WindowLoader:
         run = source.catalog.run(part.run)
         try:
             if run.shard.has_ranges and (source.is_wide or run.is_huge):
-                return self._open_in_part(source, part)
+                return self._open_in_part(source, run, part)
             fetch = partial(self.indexes.reader(source).fetch, run, salvage=self._policy.skips)
             fetched = self._whole_runs.get((source, part.run), fetch)
-            return OpenRun(fetched, self.indexes.index(source, part.run, fetched.table))
+            indexed = self.indexes.index(source, part.run, fetched.table)
+            return OpenRun(fetched, indexed, indexed.blocks)
         except SKIPPABLE as error:
             self._policy.handle(error, (run.label, run.number), run.estimated_blocks)
             return None
 
-    def _open_in_part(self, source: TokenSource, part: Part) -> OpenRun:
-        run, indexed = source.catalog.run(part.run), self.indexes.get(source, part.run)
+    def _open_in_part(self, source: TokenSource, run: Run, part: Part) -> OpenRun:
+        indexed = self.indexes.get(source, part.run)
         if (key := id(source.storage)) not in self._block_readers:
             runs = self.indexes.reader(source)
             reader = BlockReader(source.storage, runs, salvage=self._policy.skips)
             self._block_readers.setdefault(key, reader)
         fetched = self._block_readers[key].open(run, indexed.table)
-        if source.is_wide:
-            blocks = indexed.blocks_of(part)
-            # Whole windows are the same ranges in every pass, so the cache has them.
-            fetched.prefetch(blocks, indexed.window_around(blocks) if source.is_remote else blocks)
-        return OpenRun(fetched, indexed)
+        if not source.is_wide:
+            return OpenRun(fetched, indexed, indexed.blocks)
+        blocks = indexed.blocks_of(part)
+        # Whole windows are the same ranges in every pass, so the cache has them.
+        fetched.prefetch(blocks, indexed.window_around(blocks) if source.is_remote else blocks)
+        return OpenRun(fetched, indexed, blocks)

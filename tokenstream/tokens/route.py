@@ -36,7 +36,8 @@ class Route:
         for leg in [*self._legs, self._endless]:
             length = int(leg.lengths[lane])
             own = range(max(0, tokens.start - origin), min(length, tokens.stop - origin))
-            yield from (stop.shifted(origin) for stop in leg.stops(lane, own))
+            stops = leg.stops(lane, own)
+            yield from (stop.shifted(origin) for stop in stops) if origin else stops
             origin += length
 
     def tokens_read(self) -> int:

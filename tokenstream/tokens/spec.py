@@ -181,7 +181,14 @@ def _special_id(
             f"The shards of {source.name} disagree on their {name}: {_names(named)}. "
             f"Pass {name}=, or give them as separate sources of a Mix."
         )
-    return None if named[0] is None else int(named[0]) + source.token_offset
+    if named[0] is None:
+        return None
+    if not 0 <= named[0] < (1 << 63) - source.token_offset:
+        raise DataError(
+            f"The manifest of {source.name} gives the {name} {named[0]!r:.40}, which is no token "
+            f"id. Pass {name}= with the right one, or None."
+        )
+    return int(named[0]) + source.token_offset
 
 
 def _holds_integers(summaries: list[FieldSummary]) -> bool:

@@ -268,3 +268,12 @@ def test_a_wrong_argument_is_named(tmp_path, wrong):
     write(tmp_path, random_documents(3))
     with pytest.raises((TypeError, ValueError), match=next(iter(wrong))):
         ts.PackedDataset(tmp_path, **{"seq_len": 8, **wrong})
+
+
+def test_a_manifests_eos_that_no_tensor_can_hold_is_refused(tmp_path):
+    with ts.ShardWriter(tmp_path, eos_id=2**69) as writer:
+        writer.write_tokens([1, 2, 3])
+    with pytest.raises(ts.DataError, match=r"manifest .* eos_id 5902\d+, which is no token id"):
+        ts.PackedDataset(tmp_path, seq_len=4)
+    (batch,) = ts.PackedDataset(tmp_path, seq_len=4, eos_id=9)
+    assert batch["input_ids"].tolist() == [[1, 2, 3, 9]]

@@ -136,9 +136,10 @@ class RunTable:
     def member_sample(self) -> Integers:
         return self._owners("sample_members")
 
-    def stored_block(self, block: int) -> StoredRange:
-        sizes = self.block_size[block], self.block_plain_size[block]
-        return StoredRange(self.block_offset[block], *sizes, self.block_checksum[block])
+    @cached_property
+    def stored_blocks(self) -> list[StoredRange]:
+        columns = ("block_offset", "block_size", "block_plain_size", "block_checksum")
+        return list(map(StoredRange, *map(self._list, columns)))
 
     def slices(self, block: int) -> list[StoredRange]:
         """Empty for a block that is stored whole."""

@@ -1,8 +1,7 @@
 """From slices of buffers to a batch of tensors."""
 
 import math
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from tokenstream.readers.packed.options import PackedOptions
 from tokenstream.readers.packed.prefetch import BufferSlice
 from tokenstream.runtime.memory import Pool
 from tokenstream.tokens.buffer import DAMAGED, EXCLUDED
+from tokenstream.tokens.source import TokenSource
 
 _CELLS_AT_ONCE = 3 << 18  # of int64
 _MOST_AT_ONCE = 8
@@ -31,16 +31,17 @@ class Assembler:
     """On the caller's thread, since a kernel makes a batch sooner than a thread hands one on."""
 
     def __init__(
-        self, batch_size: int, token_shape: tuple[int, ...], options: PackedOptions
+        self, batch_size: int, sources: Sequence[TokenSource], options: PackedOptions
     ) -> None:
         self._rows = batch_size
         self._seq_len = options.rows.seq_len
-        self._stacked = token_shape[0] if token_shape else 0  # codebooks
+        self._stacked = sum(sources[0].token_shape)  # codebooks; 0 if they are not stacked
+        self._has_marks = any(s.excluded_keys or s.spec.overlong == "truncate" for s in sources)
         self._pad_id = options.pad_id
         self._shape = (2 * (self._stacked or 1) + 1, batch_size, self._seq_len)
         self._pool = Pool()
 
-    def batches(self, rows: Iterator[list[BufferSlice]], steps: int) -> Iterator[list[Made]]:
+    def batches(self, take: Callable[[int], list[BufferSlice]], steps: int) -> Iterator[list[Made]]:
         """Several at a time. Each one's arrays would push the Python around it out of the cache."""
         most = min(_MOST_AT_ONCE, max(1, _CELLS_AT_ONCE // math.prod(self._shape)))
         size = 1  # The first batch waits for no other's windows.
@@ -48,7 +49,7 @@ class Assembler:
             group: list[list[BufferSlice]] = []
             try:
                 while len(group) < min(size, steps):
-                    group.append(list(chain.from_iterable(islice(rows, self._rows))))
+                    group.append(take(self._rows))
             except Exception:
                 yield self._make(group)  # An error belongs to its own step.
                 raise
@@ -97,8 +98,8 @@ class Assembler:
             counts["padding_tokens"] = padding
             counts["skipped_tokens"] = paddings[-1 - DAMAGED]
             counts["excluded_tokens"] = paddings[-1 - EXCLUDED]
-        for buffer, start, stop in slices:
-            if buffer.marks:
+        if self._has_marks:
+            for buffer, start, stop in slices:
                 for name, places in buffer.marks.items():
                     low, high = places.searchsorted([start, stop]).tolist()
                     counts[name] = counts.get(name, 0) + high - low

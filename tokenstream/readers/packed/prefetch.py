@@ -3,18 +3,16 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-import numpy as np
-
 from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.plan.dealing import Dealer, Visit
+from tokenstream.plan.lanes import Steps
 from tokenstream.readers.packed.phases import Phase
 from tokenstream.runtime.sharing import SharedValues
-from tokenstream.runtime.threads import ThreadPool, usable_cores
+from tokenstream.runtime.threads import Promise, ThreadPool, usable_cores
 from tokenstream.tokens.buffer import WindowBuffer
 from tokenstream.tokens.legs import Stop
 from tokenstream.tokens.loading import WindowLoader
@@ -22,6 +20,7 @@ from tokenstream.tokens.route import Route
 from tokenstream.tokens.source import TokenSource
 
 BufferSlice = tuple[WindowBuffer, int, int]
+_Row = tuple["_Lane", int]  # with the position of its first token
 
 # Windows in the making at once. Over a network they mostly wait, and small ones wait the most.
 _LOCAL_THREADS = 4
@@ -77,62 +76,78 @@ class Buffers:
 
 
 class Prefetcher:
-    """One reader's rows of one phase. It looks ahead through `rows`, to open lanes in time."""
+    """One reader's rows of one phase. It looks ahead through them, to open lanes in time."""
 
-    def __init__(self, phase: Phase, rows: Iterable[int], buffers: Buffers) -> None:
-        """`rows` rise, and count from the phase's first."""
+    def __init__(self, phase: Phase, steps: Steps, first_row: int, buffers: Buffers) -> None:
+        """`first_row` is the phase's, in the epoch."""
         self._phase = phase
-        self._rows = iter(rows)
+        self._rows = steps.rows_in(first_row, first_row + phase.rows, _ROWS_DEALT_AT_ONCE)
         self._buffers = buffers
         self._dealer = Dealer(phase.mixer)
         self._routes = [Route(m.source, m.bookmark, buffers.indexes) for m in phase.members]
         self._lanes: dict[int, _Lane] = {}
         self._bytes_held = 0
+        self._dealt: list[_Row] = []  # the last first
+        self._upcoming: list[_Row] | None = None
 
-    def __iter__(self) -> Iterator[list[BufferSlice]]:
-        """For each row one slice, or more where it crosses into the next window."""
-        seq_len, lanes, upcoming = self._phase.seq_len, self._lanes, self._open_next_rows()
-        while dealt := upcoming:
-            upcoming = self._open_next_rows()
-            for number, draw in dealt:
-                lane, start = lanes[number], draw * seq_len
+    def take(self, rows: int, slices: list[BufferSlice]) -> int:
+        """Add the next rows to `slices`, and return how many of them the phase did not have.
+
+        A row is one slice, or more where it crosses into the next window.
+        """
+        seq_len = self._phase.seq_len
+        while rows and (self._dealt or self._deal_more()):
+            taken = self._dealt[: -rows - 1 : -1]
+            del self._dealt[-rows:]
+            rows -= len(taken)
+            for lane, start in taken:
                 if start + seq_len <= lane.quiet_until:
-                    yield [(lane.buffer, start - lane.origin, start + seq_len - lane.origin)]
+                    start -= lane.origin
+                    slices.append((lane.buffer, start, start + seq_len))
                 else:
-                    yield lane.slices(start, start + seq_len, self._bytes_held)
+                    slices += lane.slices(start, start + seq_len, self._bytes_held)
+        return rows
 
     def first_stops(self) -> Iterator[Stop]:
         """The first window of each lane that the first rows need, with nothing loaded."""
-        seen = set()
-        for number, draw in self._deal():
-            if number not in seen:
-                seen.add(number)
-                yield from islice(self._stops(number, draw), 1)
+        for number, start in _first_of_each(*self._deal()).items():
+            yield from islice(self._stops(number, start), 1)
 
-    def _deal(self) -> list[tuple[int, int]]:
-        rows = np.fromiter(islice(self._rows, _ROWS_DEALT_AT_ONCE), np.int64)
-        if not len(rows):
-            return []
+    def _deal_more(self) -> bool:
+        self._dealt = self._open_next_rows() if self._upcoming is None else self._upcoming
+        self._upcoming = self._open_next_rows()
+        return bool(self._dealt)
+
+    def _deal(self) -> tuple[list[int], list[int]]:
+        """Each row's lane, and its first token's position there."""
+        if (rows := next(self._rows, None)) is None:
+            return [], []
         lanes, draws = self._dealer.deal(self._phase.first_row + rows)
-        return list(zip(lanes.tolist(), draws.tolist(), strict=True))
+        return lanes.tolist(), [draw * self._phase.seq_len for draw in draws.tolist()]
 
-    def _open_next_rows(self) -> list[tuple[int, int]]:
-        dealt = self._deal()
-        for number, draw in dealt:
-            if number not in self._lanes:
-                source = self._phase.members[self._dealer.lane_of(number)[0]].source
-                self._bytes_held += source.lane_memory
-                self._lanes[number] = _Lane(
-                    self._stops(number, draw), source, self._buffers, self._phase.seq_len
-                )
-        return dealt
+    def _open_next_rows(self) -> list[_Row]:
+        numbers, starts = self._deal()
+        if not self._lanes.keys() >= set(numbers):
+            for number, start in _first_of_each(numbers, starts).items():
+                if number not in self._lanes:
+                    source = self._phase.members[self._dealer.lane_of(number)[0]].source
+                    self._bytes_held += source.lane_memory
+                    self._lanes[number] = _Lane(
+                        self._stops(number, start), source, self._buffers, self._phase.seq_len
+                    )
+        return list(zip(map(self._lanes.__getitem__, numbers), starts, strict=True))[::-1]
 
-    def _stops(self, number: int, draw: int) -> Iterator[Stop]:
+    def _stops(self, number: int, start: int) -> Iterator[Stop]:
         phase, (source, lane) = self._phase, self._dealer.lane_of(number)
         last = phase.mixer.count(source, phase.first_row + phase.rows, lane)
-        yield from self._routes[source].stops(
-            lane, range(draw * phase.seq_len, last * phase.seq_len)
-        )
+        yield from self._routes[source].stops(lane, range(start, last * phase.seq_len))
+
+
+def _first_of_each(lanes: list[int], starts: list[int]) -> dict[int, int]:
+    firsts: dict[int, int] = {}
+    for lane, start in zip(lanes, starts, strict=True):
+        firsts.setdefault(lane, start)
+    return firsts
 
 
 class _Loaded(NamedTuple):
@@ -160,7 +175,7 @@ class _Lane:
         self._buffers = buffers
         self._seq_len = seq_len
         self._loaded: deque[_Loaded] = deque()
-        self._requests: deque[Future[list[_Loaded]]] = deque()
+        self._requests: deque[Promise[list[_Loaded]]] = deque()
         self._queue = _StopQueue(stops, buffers.load)
         self._window_tokens = source.lane_memory * source.tokens // source.memory
         self._request(2 * seq_len)
@@ -204,7 +219,7 @@ class _Lane:
 
     def _request(self, tokens: int) -> None:
         self._requests.append(self._queue.reserve())
-        self._buffers.pool.submit(self._queue.load_next, tokens)
+        self._buffers.pool.start(self._queue.load_next, tokens)
 
     def _receive(self, tokens: int) -> None:
         if not self._requests:
@@ -224,20 +239,20 @@ class _StopQueue:
         self._stops = stops
         self._load = load
         self._lock = threading.Lock()
-        self._reserved: deque[Future[list[_Loaded]]] = deque()
+        self._reserved: deque[Promise[list[_Loaded]]] = deque()
 
-    def reserve(self) -> "Future[list[_Loaded]]":
-        self._reserved.append(Future())
-        return self._reserved[-1]
+    def reserve(self) -> Promise[list[_Loaded]]:
+        self._reserved.append(promise := Promise())
+        return promise
 
     def load_next(self, tokens: int) -> None:
         try:
             with self._lock:
                 result = self._reserved.popleft()
                 stops = self._take(tokens)
-            result.set_result([_loaded(stop.visit, self._load(stop)) for stop in stops])
+            result.keep([_loaded(stop.visit, self._load(stop)) for stop in stops])
         except BaseException as error:
-            result.set_exception(error)
+            result.fail(error)
 
     def _take(self, tokens: int) -> list[Stop]:
         taken: list[Stop] = []

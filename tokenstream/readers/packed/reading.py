@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from itertools import chain, repeat
+from itertools import accumulate, chain
 
 from tokenstream.plan.lanes import Steps
 from tokenstream.readers.packed.assembly import Assembler
@@ -24,22 +24,19 @@ def read_batches(
     """`next_phase` gives the first of the next epoch."""
     seq_len = options.rows.seq_len
     sources = [member.source for phase in phases for member in phase.members]
-    assembler = Assembler(steps.batch_size, sources[0].token_shape, options)
+    assembler = Assembler(steps.batch_size, sources, options)
     blank = blank_buffer(sources[0], seq_len)
     buffers = Buffers(sources, options.policy, options.threads)
     buffers.preloaded.update(options.preloaded)
     options.preloaded.clear()
 
     def next_stops() -> Iterator[Stop]:
-        phase = next_phase()
-        return Prefetcher(
-            phase, steps.from_the_start().rows_in(0, phase.rows), buffers
-        ).first_stops()
+        return Prefetcher(next_phase(), steps.from_the_start(), 0, buffers).first_stops()
 
     with closing(buffers), closing(Preloader(buffers, options.preloaded)) as preloader:
-        rows = chain(_rows(phases, steps, buffers), repeat([(blank, 0, seq_len)]))
+        rows = _Rows(phases, steps, buffers, (blank, 0, seq_len))
         preloads_at = max(0, len(steps) - LAST_STEPS) if steps.goes_on else None
-        made = chain.from_iterable(assembler.batches(rows, len(steps)))
+        made = chain.from_iterable(assembler.batches(rows.take, len(steps)))
         for step, (batch, counts) in enumerate(made):
             buffers.release_delivered()
             for name, amount in counts.items():
@@ -51,9 +48,23 @@ def read_batches(
             preloader.caller_returned()
 
 
-def _rows(phases: Sequence[Phase], steps: Steps, buffers: Buffers) -> Iterator[list[BufferSlice]]:
-    first = 0
-    for phase in phases:
-        if first + phase.rows > steps.first_row:
-            yield from Prefetcher(phase, steps.rows_in(first, first + phase.rows), buffers)
-        first += phase.rows
+class _Rows:
+    """A reader's rows, through the phases of an epoch, and then filler without end."""
+
+    def __init__(
+        self, phases: Sequence[Phase], steps: Steps, buffers: Buffers, filler: BufferSlice
+    ) -> None:
+        firsts = accumulate((phase.rows for phase in phases), initial=0)
+        self._later = (
+            Prefetcher(phase, steps, first, buffers)
+            for phase, first in zip(phases, firsts, strict=False)
+            if first + phase.rows > steps.first_row
+        )
+        self._current = next(self._later, None)
+        self._filler = filler
+
+    def take(self, rows: int) -> list[BufferSlice]:
+        slices: list[BufferSlice] = []
+        while self._current and (rows := self._current.take(rows, slices)):
+            self._current = next(self._later, None)
+        return slices + [self._filler] * rows if rows else slices
