@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.support.kernels import REFUSED, agreed, spoil
+from tests.support.twins import REFUSED, agreed, spoil
 
 
 def random_buffer(random, size, shape):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.kernels import REFUSED, agreed, spoil
+from tests.support.twins import REFUSED, agreed, spoil
 from tokenstream.kernels.twins.gather import NO_ID, SIGNED, Stored
 
 FIRST = 1000  # the number of a run's first document

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.support.kernels import REFUSED, agreed
+from tests.support.twins import REFUSED, agreed
 
 
 def test_keys_and_permutations_equal_their_twins(both):

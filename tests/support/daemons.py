@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tests.support import ROOT
 
-INSTALL = "micromamba create -y -p .tools -c conda-forge kubo minio-server"
+INSTALL = "micromamba create -y -p ./.tools -c conda-forge kubo minio-server"
 KEY, SECRET = "test-access-key", "test-secret-1c5e0a7d"
 _TOOLS = ROOT / ".tools" / "bin"
 

@@ -242,7 +242,8 @@ class _StopQueue:
         self._reserved: deque[Promise[list[_Loaded]]] = deque()
 
     def reserve(self) -> Promise[list[_Loaded]]:
-        self._reserved.append(promise := Promise())
+        promise: Promise[list[_Loaded]] = Promise()
+        self._reserved.append(promise)
         return promise
 
     def load_next(self, tokens: int) -> None:
