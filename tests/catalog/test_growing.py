@@ -268,7 +268,9 @@ def test_ranks_that_list_at_different_moments_plan_from_one_listing(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
-    for stage, choices in {"first": ["a", "ab"], "refreshed": ["ab"], "samples": ["abc"]}.items():
+    stages = {"first": ["a", "ab"], "refreshed": ["ab"], "samples": ["abc"]}
+    stages |= {"written": ["a", "ab"], "appended": ["ab", "abc"], "appended samples": ["abc"]}
+    for stage, choices in stages.items():
         assert first[stage][1:] == second[stage][1:]
         assert sorted(first[stage][0] + second[stage][0]) in [
             [f"{name}{number:04d}" for name in names for number in range(6)] for names in choices

@@ -80,7 +80,7 @@ def unlisted_files(
         if not urls.has_glob(folder) and not is_shard_name(urls.name(folder)):
             with suppress(StorageError):  # A web server has no listings.
                 manifest = read_manifest(storage, folder)
-                if manifest and not manifest.info.get("subset"):
+                if manifest and not manifest.info.get("subset") and not is_marked(storage, folder):
                     base = manifest.info.get("base", folder)
                     bases.follow(base, folder, storage, locations)
                     found = expand.below(storage, base)
@@ -102,6 +102,11 @@ def read_manifest(storage: Storage, folder: str) -> Manifest | None:
         return storage.read(url, parse=lambda data: decode_manifest(data, urls.redact(url)))
     except NotFoundError:
         return None
+
+
+def is_marked(storage: Storage, folder: str) -> bool:
+    """Whether a writer is changing it. Shards that its manifest lacks are then not yet added."""
+    return storage.stat(urls.join(folder, MARKER_NAME)) is not None
 
 
 def manifest_shards(manifest: Manifest, folder: str) -> list[Shard]:
@@ -180,7 +185,8 @@ class _Lister:
         """A folder with no manifest. Data sets inside it count whole, missing shards included."""
         files = list_folder(self._storage, folder, with_manifests=True)
         items: dict[str, Shard | FileInfo] = {}
-        for file in files:
+        folders = {urls.parent(file.url) for file in files if urls.name(file.url) == MANIFEST_NAME}
+        for file in self._without_arriving(files, folders):
             if urls.name(file.url) == MANIFEST_NAME:
                 items.update(self._indexed(urls.parent(file.url)))
             else:
@@ -195,12 +201,28 @@ class _Lister:
         files = [file for file in found if is_shard_name(urls.name(file.url))] or found
         if not files:
             raise NotFoundError(f"No file matches {urls.redact(pattern)}. Check the pattern.")
-        for folder in {urls.parent(file.url) for file in files}:
+        folders = {urls.parent(file.url) for file in files}
+        for folder in folders:
             # A manifest lists none of the folder's own shards while it is being replaced.
             if folder not in map(urls.parent, self._indexed(folder)):
                 self._refuse_unfinished(folder)
+        files = self._without_arriving(files, folders)
         items = [self._indexed(urls.parent(file.url)).get(file.url, file) for file in files]
         return Listing(items, growing=True)
+
+    def _without_arriving(self, files: list[FileInfo], folders: set[str]) -> list[FileInfo]:
+        """Without the shards that an append has put in one of `folders`, and not yet added."""
+        if not (sets := set(filter(self._indexed, folders))):
+            return files
+        unlisted = {
+            file.url
+            for file in files
+            if (folder := urls.parent(file.url)) in sets
+            and is_shard_name(urls.name(file.url))
+            and file.url not in self._indexed(folder)
+        }
+        marked = {url for url in set(map(urls.parent, unlisted)) if is_marked(self._storage, url)}
+        return [f for f in files if f.url not in unlisted or urls.parent(f.url) not in marked]
 
     def _indexed_in(self, folder: str) -> dict[str, Shard]:
         manifest = self._manifest(folder)
@@ -212,7 +234,7 @@ class _Lister:
         return manifest
 
     def _refuse_unfinished(self, folder: str) -> None:
-        if self._storage.stat(urls.join(folder, MARKER_NAME)):
+        if is_marked(self._storage, folder):
             raise _unfinished(folder)
 
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import groupby, islice, product
 from typing import Any
 
 from tokenstream.catalog.catalog import Catalog, open_catalog
@@ -17,6 +18,8 @@ from tokenstream.storage import Storage, urls
 from tokenstream.storage.cache import derived, shared
 
 VERSION = 1
+
+_MOST_GUESSES = 100_000
 
 _log = logging.getLogger("tokenstream")
 
@@ -50,7 +53,8 @@ class Snapshot:
         """The snapshot that a state's source names, where the data has only grown since."""
         # Audio's "data" is the digest of its clips, and it names its shards apart.
         digest, shards = str(saved.get("snapshot", saved.get("data"))), saved.get("shards")
-        if digest == self.catalog.digest or not isinstance(shards, int) or not self.catalog.growing:
+        may_have_grown = self.catalog.growing or any(map(_was_appended_to, self.catalog.shards))
+        if digest == self.catalog.digest or not isinstance(shards, int) or not may_have_grown:
             return self
         if (found := earlier(self.catalog, self.storage, digest, shards)) is None:
             return self
@@ -103,12 +107,32 @@ def earlier(catalog: Catalog, storage: Storage, digest: str, shards: int) -> Cat
         first = Catalog([shard for shard in catalog.shards if shard.url in oldest], catalog.growing)
         if first.digest == digest:
             return first
+    for candidate in _before_appends(catalog, shards):
+        if candidate.digest == digest:
+            return candidate
     indexes = {shard.index_file for shard in catalog.shards if shard.info.get("scanned")}
     folders = {urls.parent(urls.parent(index)) for index in indexes if isinstance(index, str)}
     for snapshot in _stored(storage, sorted(folders), snapshot_name(digest)):
         if (found := _select(catalog, snapshot)) and found.digest == digest:
             return found
     return None
+
+
+def _was_appended_to(shard: Shard) -> bool:
+    return "appended" in shard.info
+
+
+def _before_appends(catalog: Catalog, shards: int) -> Iterator[Catalog]:
+    """Where a source is several data sets, each way in which they once had that many shards."""
+    sets = [list(own) for _, own in groupby(catalog.shards, lambda shard: urls.parent(shard.url))]
+    lengths = [
+        [len(own), *(append["after"] for append in reversed(own[0].info.get("appended", ())))]
+        for own in sets
+    ]
+    for counts in islice(product(*lengths), _MOST_GUESSES):
+        if sum(counts) == shards:
+            kept = [shard for own, n in zip(sets, counts, strict=True) for shard in own[:n]]
+            yield Catalog(kept, catalog.growing)
 
 
 def _modified(shard: Shard) -> int:

@@ -5,7 +5,7 @@ import os
 from functools import partial
 from typing import Annotated
 
-from typer import Argument, Context, Option
+from typer import Argument, BadParameter, Context, Option
 
 from tokenstream.arguments import format_size
 from tokenstream.cli import options
@@ -21,8 +21,12 @@ def write(
     ],
     out: Annotated[str, Option(metavar="URL", help="The folder or prefix of the data set.")],
     tokenizer: Annotated[
-        str, Option(metavar="NAME", help="A Hugging Face name or folder, or 'bytes'.")
-    ],
+        str | None,
+        Option(
+            metavar="NAME",
+            help="A Hugging Face name or folder, or 'bytes'. Only --append may leave it out.",
+        ),
+    ] = None,
     column: Annotated[
         list[str] | None,
         Option(metavar="PART=NAME", help=f"The column that holds the {_PARTS}. Repeatable."),
@@ -71,6 +75,9 @@ def write(
     format: Annotated[str, Option(metavar="tar.zst|tar", help="The shards' format.")] = "tar.zst",
     shard_size: Annotated[str, Option(metavar="SIZE", help="The most a shard holds.")] = "256MB",
     overwrite: options.Overwrite = False,
+    append: Annotated[
+        bool, Option("--append", help="Add to the data set, passing over inputs that it holds.")
+    ] = False,
     workers: options.Workers = None,
     cluster: options.Cluster = None,
     storage_option: options.StorageOptions = None,
@@ -84,7 +91,14 @@ def write(
     from tokenstream.storage import urls
     from tokenstream.text.notices import CAUSES
     from tokenstream.tools.tokenize.job import tokenize
+    from tokenstream.writers.base import Default
 
+    def as_given(name: str, value: str) -> str:
+        source = context.get_parameter_source(name)
+        return Default(value) if source and source.name == "DEFAULT" else value
+
+    if tokenizer is None and not append:
+        raise BadParameter("it is required, except with --append", param_hint="--tokenizer")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns about models we never load.
     log = logging.getLogger("tokenstream")
     context.call_on_close(partial(log.setLevel, log.level))
@@ -99,7 +113,7 @@ def write(
         key_column=key_column,
         chat_template=chat_template,
         chat_template_kwargs={key: options.typed(text) for key, text in template_args.items()},
-        learn=learn,
+        learn=as_given("learn", learn),
         split=split,
         separator=separator,
         input_format=input_format,
@@ -109,16 +123,22 @@ def write(
         on_error=on_error,
         shuffle=shuffle,
         seed=seed,
-        format=format,
+        format=as_given("format", format),
         shard_size=shard_size,
         overwrite=overwrite,
+        append=append,
         workers=workers,
         cluster=cluster,
         progress=not quiet,
         storage_options=options.storage_options(storage_option),
     )
     label = printable(urls.redact(summary.url))
-    print(f"{label} is up to date." if summary.up_to_date else f"Wrote {label}.")
+    if append and summary.up_to_date:
+        print(f"{label} is up to date: it holds these inputs already, so nothing was added.")
+        return
+    has_others = summary.total_samples > summary.samples
+    verb = "Added to" if has_others else "Wrote"
+    print(f"{label} is up to date." if summary.up_to_date else f"{verb} {label}.")
     _print_row("samples", f"{summary.samples:,}")
     _print_row("tokens", f"{summary.tokens:,}")
     if summary.target_tokens < summary.tokens:
@@ -131,6 +151,8 @@ def write(
         _print_row("left out, bad", f"{summary.bad_records:,}")
     for cause, records in summary.notices.items():
         _print_row("records with", f"{CAUSES[cause].summary} ({records:,})")
+    if has_others:
+        _print_row("in all", f"{summary.total_samples:,} samples")
 
 
 def _print_row(heading: str, value: str) -> None:

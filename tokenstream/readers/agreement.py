@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from tokenstream.catalog.listing import Shard
 from tokenstream.catalog.snapshots import Snapshot, shard_digest
 from tokenstream.errors import DataError
 from tokenstream.formats.index.manifest import digest
 from tokenstream.plan.lanes import Ranks
 from tokenstream.readers.comparison import report_conflict
 from tokenstream.readers.group import GroupStore
+from tokenstream.storage import FileInfo, urls
 
 T = TypeVar("T")
 
@@ -42,12 +44,13 @@ class Agreement:
         self._refreshes += 1
 
     def on_snapshot(self, snapshot: Snapshot, ranks: Ranks) -> Snapshot:
-        if not snapshot.catalog.growing:
+        catalog = snapshot.catalog
+        if (names := subject(snapshot.urls, catalog.shards, growing=catalog.growing)) is None:
             return snapshot
         shards = self.on_listing(
-            snapshot.catalog.shards,
+            catalog.shards,
             ranks,
-            urls=snapshot.urls,
+            subject=names,
             name_of=shard_digest,
             list_again=lambda: snapshot.refreshed().catalog.shards,
             label=snapshot.name,
@@ -59,13 +62,13 @@ class Agreement:
         own: Sequence[T],
         ranks: Ranks,
         *,
-        urls: Sequence[str],
+        subject: Sequence[str],
         name_of: Callable[[T], str],
         list_again: Callable[[], Sequence[T]],
         label: str,
     ) -> list[T]:
         """The items that the first rank listed, in its order."""
-        topic = digest([urls, self._purpose, self._refreshes])
+        topic = digest([subject, self._purpose, self._refreshes])
         names = json.loads(_settle(topic, json.dumps(list(map(name_of, own))), ranks, label))
         known = {name_of(item): item for item in own}
         if not known.keys() >= set(names):
@@ -80,6 +83,18 @@ class Agreement:
             report_conflict(message)
             raise DataError(message)
         return [known[name] for name in names]
+
+
+def subject(
+    locations: Sequence[str], items: Sequence[Shard | FileInfo], *, growing: bool
+) -> Sequence[str] | None:
+    """What names a source among the ranks; or None, if no shard can arrive in it."""
+    if growing:
+        return locations
+    # A written data set can be appended to. One that replaces it has another first shard.
+    written = [item for item in items if isinstance(item, Shard) and not item.in_cache]
+    firsts = {urls.parent(shard.url): shard for shard in reversed(written)}
+    return [*locations, *map(shard_digest, firsts.values())] if firsts else None
 
 
 def _settle(topic: str, listing: str, ranks: Ranks, label: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 from torch.utils.data import get_worker_info
 
-from tokenstream.plan.position import Position, read_state, refusal
+from tokenstream.plan.position import Position, differences, read_state, refusal
 from tokenstream.readers.base import Dataset, worker_slot
 from tokenstream.readers.reader import Reader
 
@@ -82,9 +82,11 @@ class _Iterator(Iterator[T]):
         if get_worker_info():
             # Only this worker's copy would change, and the next epoch would be in another order.
             saved, own = read_state(state), read_state(self.state_dict())
-            if saved.lanes != own.lanes:
+            # Where the data has grown, so may the defaults, and the next epoch differs anyway.
+            is_same_data = not differences(saved.identity, own.identity)
+            if is_same_data and saved.lanes != own.lanes:
                 raise refusal(f"lanes: {saved.lanes} in the state, {own.lanes} here")
-            if saved.order != own.order:
+            if is_same_data and saved.order != own.order:
                 raise refusal(f"order: {saved.order} in the state, {own.order} here")
             if saved.notes.get("start") != own.notes.get("start"):
                 raise refusal("it was continued from another, which needs tokenstream.DataLoader")

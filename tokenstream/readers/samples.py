@@ -22,7 +22,7 @@ from tokenstream.formats.samples import decode as members
 from tokenstream.formats.samples.describe import describe
 from tokenstream.formats.samples.keys import RawSample
 from tokenstream.plan.shuffle import permutation
-from tokenstream.readers.agreement import Agreement
+from tokenstream.readers.agreement import Agreement, subject
 from tokenstream.readers.base import Dataset, EpochSetting, to_tensor, worker_slot
 from tokenstream.readers.ranks import RankFinder
 from tokenstream.runtime.counters import Counters
@@ -95,7 +95,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
         self._storage = Storage(self._source.storage_options, counters=counters)
         self._items, growing = list_source(self._source.urls, self._storage)
         self._agreement = Agreement()
-        self._agreement.is_reached = not growing
+        self._subject = subject(self._source.urls, self._items, growing=growing)
         self._agree_with_ranks()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -121,11 +121,12 @@ class SampleDataset(Dataset[dict[str, Any]]):
             )
 
     def _agree_with_ranks(self) -> None:
-        if self._agreement.is_due(ranks := self._ranks.find(need_rank=False)):
+        ranks = self._ranks.find(need_rank=False)
+        if self._subject is not None and self._agreement.is_due(ranks):
             self._items = self._agreement.on_listing(
                 self._items,
                 ranks,
-                urls=self._source.urls,
+                subject=self._subject,
                 name_of=lambda item: urls.redact(item.url),
                 list_again=lambda: list_source(self._source.urls, self._storage).items,
                 label=self._source.name,

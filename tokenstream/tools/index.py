@@ -20,6 +20,7 @@ from tokenstream.catalog.catalog import (
 )
 from tokenstream.catalog.listing import (
     Shard,
+    is_marked,
     is_shard_name,
     list_folder,
     list_source,
@@ -133,6 +134,11 @@ def _refuse_switching(storage: Storage, url: str) -> None:
         raise DataError(
             f"{urls.redact(url)} is being replaced, or that was interrupted. It can be read as it "
             "is. To index it, wait, or write it again."
+        )
+    if manifest and is_marked(storage, url):
+        raise DataError(
+            f"{urls.redact(url)} is being changed, or that was interrupted. It can be read as it "
+            "is. To index it, wait, or run its writer again."
         )
 
 

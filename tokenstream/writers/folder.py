@@ -3,8 +3,10 @@
 This is the one place where a folder is claimed, replaced and finished, for every writer and tool.
 A free folder is written in place, under a marker that keeps readers off. One that holds an
 output, or a job's work, is left as it is until its replacement is whole (see `staging.py`).
+Shards that are added to a data set wait in a stage too (see `appending.py`).
 """
 
+import logging
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -20,11 +22,13 @@ from tokenstream.formats.index.manifest import (
     index_name,
 )
 from tokenstream.storage import Storage, urls
-from tokenstream.writers import staging
+from tokenstream.writers import appending, staging
 from tokenstream.writers.claims import CLAIM_NAME, Claim, Owner, read_claim
 from tokenstream.writers.place import DATA_SET, FileNames, Place, is_scratch
 
-_ORDER = 2  # The newest stream order that readers may default to for what we write.
+NEWEST_ORDER = 2  # The newest stream order that readers may default to for what we write.
+
+_log = logging.getLogger("tokenstream")
 
 
 class Folder:
@@ -60,7 +64,11 @@ class Folder:
             self._take(claim if claim.stage == stage else Claim())
             self._complete_switch()
             self._tidy()
-        elif claim.done or (claim.stage is None and self._has(MANIFEST_NAME)):
+        elif (
+            appending.settle(self.root)
+            or claim.done
+            or (claim.stage is None and self._has(MANIFEST_NAME))
+        ):
             self._take(claim)
             self._tidy()
 
@@ -107,14 +115,49 @@ class Folder:
             self.root.remove([MANIFEST_NAME])
         return self.place
 
+    def claim_to_append(self, job: str | None = None) -> Place:
+        """`claim` for shards that will join those that are there. It needs the lease."""
+        earlier = read_claim(self.root.storage, self.url) or Claim()
+        has_work = not earlier.done and earlier.stage in staging.stages_among(self.root.sizes())
+        is_rerun = has_work and job is not None and job == earlier.job
+        if has_work and not is_rerun:
+            _log.warning(
+                "Another writer of %s was interrupted, or is still at work. What it has written "
+                "is not in the data set, and is dropped.",
+                urls.redact(self.url),
+            )
+        self._take(Claim(job=job, stage=earlier.stage if is_rerun else staging.new_stage()))
+        staging.remove_stages(self.root, but=[self._claim.stage])
+        self.place.mark(job=job)
+        return self.place
+
+    def append(
+        self, old: Manifest | None, shards: list[ShardEntry], info: dict[str, Any]
+    ) -> Manifest:
+        """Finish the folder with the staged `shards` after those of `old`. It needs the lease."""
+        self.owner.check()
+        if self.manifest() != old:
+            raise ExistsError(
+                f"Nothing was added to {urls.redact(self.url)}, since its manifest has changed "
+                "meanwhile. Append again."
+            )
+        listed, present = old.shards if old else [], self.root.sizes()
+        taken = [*present, *(shard["name"] for shard in listed)]
+        names = appending.names_after(taken, (shard["name"] for shard in shards))
+        added: list[ShardEntry] = [{**shard, "name": names[shard["name"]]} for shard in shards]
+        names |= {name: name for name in map(index_name, shards) if name not in present}
+        manifest = Manifest([*listed, *added], info)
+        appending.add(self.root, self.place, names, manifest)
+        self._tidy()
+        return manifest
+
     def finish(self, shards: list[ShardEntry], info: dict[str, Any], note: Any = None) -> Manifest:
         """Finish the folder as a data set of `shards`."""
         stated = {name: value for name, value in info.items() if value is not None}
-        manifest = Manifest(shards, stated | {"order": _ORDER})
-        kept = {name for shard in shards for name in (shard["name"], index_name(shard))}
+        manifest = Manifest(shards, stated | {"order": NEWEST_ORDER})
         if note is not None:
             self._take(replace(self._claim, note=note))
-        self.finish_with(kept, {MANIFEST_NAME: [manifest.encode()]})
+        self.finish_with(appending.files_of(manifest), {MANIFEST_NAME: [manifest.encode()]})
         return manifest
 
     def finish_with(self, kept: Collection[str], last_files: Mapping[str, Iterable[bytes]]) -> None:

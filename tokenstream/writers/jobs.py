@@ -82,6 +82,17 @@ class Job:
         Tasks must write to the place that this yields, which is not `url` if that holds an output.
         """
         place = self.folder.claim(overwrite=overwrite, job=identity, extend=extend)
+        with self._working_in(place):
+            yield place
+
+    @contextmanager
+    def appending(self, identity: str) -> Iterator[Place]:
+        """`claiming` for shards that will join those that are there, by `Base.append`."""
+        with self._working_in(self.folder.claim_to_append(identity)) as place:
+            yield place
+
+    @contextmanager
+    def _working_in(self, place: Place) -> Iterator[Place]:
         try:
             yield place
         except BaseException:
@@ -140,13 +151,16 @@ class Job:
 
     def finish(self, shards: list[ShardEntry], info: dict[str, Any], note: Any = None) -> Manifest:
         """Finish the folder as a data set of `shards`. `Folder.note_of` tells of `note`."""
-        self._require_stored({"shards": shards})
+        self.require_shards(shards)
         return self.folder.finish(shards, info, note)
 
     def finish_with(self, files: dict[str, int], last_files: Mapping[str, Iterable[bytes]]) -> None:
         """Finish an output of another kind: the `files` of these sizes, and then `last_files`."""
         self._require_stored({"files": files})
         self.folder.finish_with(files, last_files)
+
+    def require_shards(self, shards: list[ShardEntry]) -> None:
+        self._require_stored({"shards": shards})
 
     def _require_stored(self, result: Result) -> None:
         if missing := _missing(result, self.folder.place.sizes()):

@@ -4,7 +4,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -82,7 +82,7 @@ class Place:
             return json.loads(self.storage.read(self.url_of(MARKER_NAME)))[field]
         return None
 
-    def mark(self, *, exclusive: bool = False, **fields: str | None) -> None:
+    def mark(self, *, exclusive: bool = False, **fields: str | list[str] | None) -> None:
         self.owner.check()
         marker = json.dumps({"version": _MARKER_VERSION, **fields}).encode()
         self.storage.write(self.url_of(MARKER_NAME), marker, exclusive=exclusive)
@@ -94,7 +94,13 @@ class Place:
             self.owner.check()
 
     def copy_from(self, source: "Place", names: Iterable[str]) -> None:
-        self._each(lambda name: self.storage.copy(source.url_of(name), self.url_of(name)), names)
+        self.copy_as(source, {name: name for name in names})
+
+    def copy_as(self, source: "Place", names: Mapping[str, str]) -> None:
+        """`names` maps each file's name in `source` to its name here."""
+        self._each(
+            lambda old: self.storage.copy(source.url_of(old), self.url_of(names[old])), names
+        )
 
     def remove(self, names: Iterable[str]) -> None:
         self._each(lambda name: self.storage.remove(self.url_of(name)), names)

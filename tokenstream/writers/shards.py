@@ -11,11 +11,17 @@ from tokenstream.arguments import whole_number
 from tokenstream.catalog.listing import is_shard_name
 from tokenstream.errors import DataError
 from tokenstream.formats.bf16.container import Profile
+from tokenstream.formats.index.manifest import ShardEntry
 from tokenstream.formats.samples.documents import TOKENS
 from tokenstream.formats.samples.encode import Bf16Mode, encode_sample, encode_tokens
 from tokenstream.storage import Storage, urls
+from tokenstream.writers.base import DEFAULT_FORMAT, KEEP_APART, Base, Default, check_mode
 from tokenstream.writers.folder import Folder
+from tokenstream.writers.lease import lease
+from tokenstream.writers.place import Place
 from tokenstream.writers.series import DEFAULT_LEVEL, ShardSeries, State, StoredShard, check_options
+
+_DEFAULT_BF16 = Default("plain")
 
 _log = logging.getLogger("tokenstream")
 
@@ -24,7 +30,8 @@ class ShardWriter:
     """Writes samples to shards under `url`, with their indexes and, on `close`, the manifest.
 
     Until then, and for good if the `with` block raises, the folder reads as unfinished, or as the
-    data set that is being replaced. Of two writers on one folder, one raises ExistsError.
+    data set that is being replaced or added to. Of two writers on one folder, one raises
+    ExistsError.
 
     Args:
         url: A folder, or a prefix on any fsspec URL.
@@ -32,9 +39,11 @@ class ShardWriter:
         shard_size: The stored size at which a shard ends, in bytes or as text such as "256MB".
         level: The zstd level.
         overwrite: Replace a data set that is already there, once the new one is complete.
+        append: Add to a data set that is there, all at once in `close`. Its format, tokenizer,
+            special ids and bf16 profile apply, and default keys go on from its own.
         on_shard: Gets each shard's `url`, `size` and `keys` once it is safely stored. It is called
             in order, on the caller's thread, from within a later `write` or `close`. Shards that
-            replace a data set have their names, and are reported, only in `close`.
+            replace or join a set have their names, and are reported, only in `close`.
         tokenizer: A name to record in the manifest.
         eos_id: The id that readers put after each document, unless told otherwise.
         bos_id: Likewise, before each document.
@@ -45,17 +54,19 @@ class ShardWriter:
         self,
         url: str | os.PathLike[str],
         *,
-        format: str = "tar.zst",
+        format: str = DEFAULT_FORMAT,
         shard_size: int | str = "256MB",
         level: int = DEFAULT_LEVEL,
         overwrite: bool = False,
+        append: bool = False,
         on_shard: Callable[[StoredShard], object] | None = None,
         tokenizer: str | None = None,
         eos_id: int | None = None,
         bos_id: int | None = None,
-        bf16: str | os.PathLike[str] = "plain",
+        bf16: str | os.PathLike[str] = _DEFAULT_BF16,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        check_mode(append=append, overwrite=overwrite)
         storage = Storage(storage_options)
         url = urls.normalize(url)
         if tokenizer is not None and not isinstance(tokenizer, str | os.PathLike):
@@ -71,12 +82,17 @@ class ShardWriter:
             self._bf16 = Profile.from_json(storage.read(profile_url), urls.redact(profile_url))
             self._info["bf16_profile"] = self._bf16.to_json().decode()
         shard_bytes = check_options(format, shard_size, level)
-        if format == "tar" and level != DEFAULT_LEVEL:
-            _log.warning("level has no effect on the format 'tar', which is not compressed.")
         self._on_shard = on_shard
         self._staged: list[StoredShard] = []
         self._folder = Folder(storage, url)
-        place = self._folder.claim(overwrite=overwrite)
+        self._base: Base | None = None
+        self._first_key = 0
+        if append:
+            place, format = self._claim_to_append(format)
+        else:
+            place = self._folder.claim(overwrite=overwrite)
+        if format == "tar" and level != DEFAULT_LEVEL:
+            _log.warning("level has no effect on the format 'tar', which is not compressed.")
         self._series = ShardSeries(
             storage,
             place.url,
@@ -84,7 +100,7 @@ class ShardWriter:
             format=format,
             shard_size=shard_bytes,
             level=level,
-            on_shard=self._staged.append if on_shard and self._folder.is_replacing else on_shard,
+            on_shard=self._note_staged if self._folder.is_replacing else on_shard,
             guard=place.owner.check,
             on_failure=self._abandon,
         )
@@ -103,12 +119,12 @@ class ShardWriter:
 
         Args:
             ids: A list, array or tensor of integers, with time on the last axis.
-            key: By default, the sample's number.
+            key: By default, the sample's number in the data set.
             loss_mask: 1 for each token to learn, else 0.
             meta: Plain data. `where` and `split` can use its numbers and short strings.
             extras: Arrays or tensors by name, each with one entry for each token on its first axis.
         """
-        key = str(self._count).zfill(9) if key is None else key
+        key = str(self._first_key + self._count).zfill(9) if key is None else key
         self._series.add(encode_tokens(key, ids, loss_mask, meta, extras, self._bf16))
         self._count += 1
         self._info["field"] = TOKENS
@@ -130,7 +146,8 @@ class ShardWriter:
         documents = list(documents)
         count = len(documents)
         if keys is None:
-            keys = [str(number).zfill(9) for number in range(self._count, self._count + count)]
+            first = self._first_key + self._count
+            keys = [str(number).zfill(9) for number in range(first, first + count)]
         samples = map(
             encode_tokens,
             _one_for_each(keys, "keys", count),
@@ -158,17 +175,11 @@ class ShardWriter:
             return
         with self._series.stopping_on_error():
             self._series.flush()
-            if not self._count and self._replaces_shards():
-                raise DataError(
-                    f"No sample was written, so the data set in {urls.redact(self._folder.url)} "
-                    "was kept. To empty the folder, remove it."
-                )
-            self._folder.finish(self._series.entries, self._info)
-            self._folder.release()
+            added = self._finish() if self._base is None else self._append_to(self._base)
         self._series.close()
         if self._on_shard is not None:
-            for shard in self._staged:
-                self._on_shard(replace(shard, url=self._folder.root.url_of(urls.name(shard.url))))
+            for shard, entry in zip(self._staged, added, strict=False):
+                self._on_shard(replace(shard, url=self._folder.root.url_of(entry["name"])))
 
     def __enter__(self) -> "ShardWriter":
         return self
@@ -183,6 +194,50 @@ class ShardWriter:
             self.close()
         else:
             self._series.stop(State.FAILED)
+
+    def _claim_to_append(self, format: str) -> tuple[Place, str]:
+        """The lease is held only here and in `close`, so a writer left open blocks no other."""
+        folder = self._folder
+        with lease(folder.root.storage, folder.url, folder.owner):
+            folder.recover()
+            base = self._base = Base(folder)
+            base.check_written()
+            format = base.format_for(format)
+            self._info = {name: value for name, value in self._info.items() if value is not None}
+            base.check_info(self._info, f"Leave it out. Or else: {KEEP_APART}")
+            if isinstance(self._bf16, Default) and (profile := base.info.get("bf16_profile")):
+                self._bf16 = Profile.from_json(profile.encode(), f"The manifest of {base.label}")
+            self._first_key = base.next_key
+            return folder.claim_to_append(), format
+
+    def _note_staged(self, shard: StoredShard) -> None:
+        if self._base is not None:  # So that a misfit is found long before `close`.
+            self._base.check_shard(self._series.entries[len(self._staged)])
+        self._staged.append(shard if self._on_shard else replace(shard, keys=[]))
+
+    def _finish(self) -> list[ShardEntry]:
+        if not self._count and self._replaces_shards():
+            raise DataError(
+                f"No sample was written, so the data set in {urls.redact(self._folder.url)} "
+                "was kept. To empty the folder, remove it."
+            )
+        self._folder.finish(self._series.entries, self._info)
+        self._folder.release()
+        return self._series.entries
+
+    def _append_to(self, base: Base) -> list[ShardEntry]:
+        """Returns the shards that were added, with their names in the data set."""
+        folder, shards = self._folder, self._series.entries
+        folder.owner.check()  # Rather than wait for the lease of a job that has taken over.
+        with lease(folder.root.storage, folder.url, folder.owner):
+            if base.manifest and (not shards or base.holds(shards)):
+                cause = "it holds these very samples already" if shards else "no sample was written"
+                _log.warning("Nothing was added to %s: %s.", base.label, cause)
+                folder.discard()
+                return []
+            manifest = base.append(shards, self._info, keys_used=self._count)
+            folder.release()
+        return manifest.shards[len(base.shards) :]
 
     def _replaces_shards(self) -> bool:
         if manifest := self._folder.manifest():

@@ -37,6 +37,7 @@ _INFO_TYPES = {
     "field": str,
     "bf16_profile": str,
     "base": str,
+    "appended": list,
 }
 
 
@@ -52,9 +53,13 @@ def need(holds: object, fault: str) -> None:
 def check_manifest(body: dict[str, Any], what: str) -> None:
     _check_types(body, {"info": dict, "shards": list})
     for name, kind in _INFO_TYPES.items():
-        if name in body["info"] and (body["info"][name] is not None or name == "base"):
+        if name in body["info"] and (
+            body["info"][name] is not None or name in ("base", "appended")
+        ):
             _check_types(body["info"], {name: kind})
     need(not _IN_NO_NAME.search(body["info"].get("base", "")), "'base' can name no folder")
+    for append in body["info"].get("appended", ()):
+        _check_types(append, {"after": int, "next_key": int})
     for number, shard in enumerate(body["shards"]):
         try:
             _check_shard(shard, what)

@@ -62,7 +62,7 @@ def _default_order(options: PackedOptions, snapshots: Sequence[Snapshot]) -> int
 
 def _was_shuffled(info: Mapping[str, Any]) -> bool:
     """Release 0.1 said so only among the options of the job that wrote the set."""
-    job = info.get("tokenize")
+    job = None if "appended" in info else info.get("tokenize")
     options = job.get("options") if isinstance(job, dict) else None
     return bool(info.get("shuffled") or (isinstance(options, dict) and options.get("shuffle")))
 

@@ -134,7 +134,9 @@ class PackedStream(Stream[PackedBatch]):
         return PackedStream(sources, state.lanes, start), Position(start.epoch, 0)
 
     def restarted_at(self, epoch: int) -> PackedStream:
-        if self._start is None:
+        # Written sets only gain shards, so an endless stream can go on through them unrepeated.
+        goes_on = self._is_endless and not any(s.catalog.growing for s in self.snapshots)
+        if self._start is None and not goes_on:
             stream = copy.copy(self)
             stream._tally = Tally(epoch, self._tokens_before(epoch))  # noqa: SLF001
             return stream

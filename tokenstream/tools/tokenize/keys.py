@@ -39,11 +39,13 @@ class Naming(NamedTuple):
     label: str
     key_prefix: str
     with_content: bool
+    first_number: int = 0  # In an append, above those of the keys that are there.
 
     @property
     def identity(self) -> str:
         """For a task's digest, so that a rerun keeps no work that has keys of another form."""
-        return f"{self.key_prefix}+content" if self.with_content else self.key_prefix
+        form = f"{self.key_prefix}+content" if self.with_content else self.key_prefix
+        return f"{form}+{self.first_number}" if self.first_number else form
 
 
 def namings(files: Iterable[FileInfo]) -> list[Naming]:
@@ -67,7 +69,7 @@ class Keys:
     def records(self, placed: Iterable[Any], naming: Naming, first: int = 0) -> Iterator[Record]:
         """From (place, value) pairs, where `first` records of the input came before."""
         column, columns = self._options.key_column, self._options.columns
-        for number, (place, value) in enumerate(placed, start=first):
+        for number, (place, value) in enumerate(placed, start=naming.first_number + first):
             key = f"{naming.key_prefix}{number:09d}"
             if column is not None:
                 key = self._from_column(value, column, f"{naming.label}, {place}")

@@ -6,7 +6,8 @@ other workers idle, are read here and handed out in parcels.
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import xxhash
@@ -18,6 +19,7 @@ from tokenstream.storage import FileInfo, Storage, urls
 from tokenstream.text import kinds
 from tokenstream.text.files import FileRecords, ReadOptions
 from tokenstream.text.records import Record, columns_in_use, plain_data, unread_by_first_release
+from tokenstream.tools.tokenize.held import marks_of
 from tokenstream.tools.tokenize.inputs import find_files, identities, is_pipe, sort_out
 from tokenstream.tools.tokenize.keys import Keys, Naming, namings
 from tokenstream.writers.jobs import Task
@@ -27,6 +29,7 @@ log = logging.getLogger("tokenstream")
 _FEWEST_TASK_BYTES = 8_000_000
 _MOST_PARCEL_BYTES = 64_000_000
 _TASKS_WANTED = 64
+_MOST_FILES_TRIED = 2000
 _PARCELLED_SHARE = 1 / 16
 # A task's text becomes about half as many bytes of shard.
 _INPUT_BYTES_PER_SHARD_BYTE = 2
@@ -61,12 +64,19 @@ class FileInput:
     can_repeat = True
 
     def __init__(self, files: list[FileInfo], storage: Storage, options: ReadOptions) -> None:
-        self._files = files
-        self._storage = storage
+        self.files = files
+        self.storage = storage
         self._options = options
         self._identities = identities(files, storage)
         self._namings = namings(files)
-        self.total = sum(file.size for file in files)
+
+    @property
+    def total(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @cached_property
+    def marks(self) -> list[str]:
+        return marks_of(self.files, self.storage)
 
     def digest(self) -> str:
         return digest(self._identities)
@@ -74,16 +84,34 @@ class FileInput:
     def first_release_digest(self) -> str:
         return self.digest()
 
+    def label_of(self, number: int) -> str:
+        return self._namings[number].label
+
+    def first_files_with(self, wanted: str) -> set[int]:
+        """The numbers of the first files, as many as would have that digest alone; or none."""
+        counts = range(1, min(len(self.files), _MOST_FILES_TRIED) + 1)
+        return set(range(next((n for n in counts if digest(self._identities[:n]) == wanted), 0)))
+
+    def leave_out(self, numbers: Collection[int]) -> None:
+        kept = [number for number in range(len(self.files)) if number not in numbers]
+        self.marks = [self.marks[number] for number in kept]
+        self.files = [self.files[number] for number in kept]
+        self._identities = [self._identities[number] for number in kept]
+        self._namings = [self._namings[number] for number in kept]
+
+    def number_from(self, first: int) -> None:
+        self._namings = [naming._replace(first_number=first) for naming in self._namings]
+
     def tasks(self, shard_size: int) -> Iterator[Task]:
-        most = _INPUT_BYTES_PER_SHARD_BYTE * shard_size
-        size = task_size(self.total, most)
+        most, total = _INPUT_BYTES_PER_SHARD_BYTE * shard_size, self.total
+        size = task_size(total, most)
         group: list[tuple[int, FileInfo]] = []
         held = 0
-        for number, file in enumerate(self._files):
+        for number, file in enumerate(self.files):
             if group and held + file.size > size:
                 yield self._whole(group)
                 group, held = [], 0
-            if file.size > max(size, self.total * _PARCELLED_SHARE):
+            if file.size > max(size, total * _PARCELLED_SHARE):
                 yield from self._in_parcels(number, file, most)
             else:
                 group.append((number, file))
@@ -97,7 +125,7 @@ class FileInput:
         return Task(work, identity, sum(file.size for _, file in group))
 
     def _in_parcels(self, number: int, file: FileInfo, most: int) -> Iterator[Task]:
-        records = FileRecords(file, self._storage, self._options)
+        records = FileRecords(file, self.storage, self._options)
         naming = self._namings[number]
         lines = (_as_line(place, record, naming, self._options) for place, record in records)
         return _parcels(lines, naming, most, lambda count: records.bytes_read)
@@ -111,6 +139,8 @@ class RecordInput:
         self._options = options
         self._digest: str | None = None
         self._first_release_digest = ""
+        self._watched: Collection[int] = ()
+        self.beginnings: set[str] = set()
         self._naming = Naming("The input", key_prefix="", with_content=False)
         if isinstance(records, FileRecords):
             self._naming = Naming(records.label, key_prefix="", with_content=True)
@@ -132,6 +162,13 @@ class RecordInput:
         self.digest()
         return self._first_release_digest
 
+    def watch_beginnings(self, counts: Collection[int]) -> None:
+        """Reading then puts in `beginnings` the digest of the first so many records, for each."""
+        self._watched = counts
+
+    def number_from(self, first: int) -> None:
+        self._naming = self._naming._replace(first_number=first)
+
     def tasks(self, shard_size: int) -> Iterator[Task]:
         most = _INPUT_BYTES_PER_SHARD_BYTE * shard_size
         return _parcels(self._lines(), self._naming, most, lambda count: count)
@@ -142,7 +179,9 @@ class RecordInput:
         if not isinstance(placed, FileRecords):
             placed = ((f"record {number}", record) for number, record in enumerate(placed))
         named = self._options.named_columns
-        for place, record in placed:
+        for count, (place, record) in enumerate(placed):
+            if count in self._watched:
+                self.beginnings.add(content.hexdigest())
             line = _as_line(place, record, self._naming, self._options)
             content.update(line)
             if isinstance(record, Mapping) and (unread := unread_by_first_release(record, named)):
