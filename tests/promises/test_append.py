@@ -131,7 +131,7 @@ def test_a_set_that_was_overwritten_is_other_data(tmp_path):
     write(tmp_path, ["a1", "a2"], overwrite=True)  # Even though its first shard is the same.
     with pytest.raises(ts.StateError, match="data"):
         loader().load_state_dict(state)
-    write(write(tmp_path, ["b1"], overwrite=True), ["a1"], append=True)
+    write(write(tmp_path, ["b1"], overwrite=True), ["b2"], append=True)
     with pytest.raises(ts.StateError, match="data"):
         loader().load_state_dict(state)
 

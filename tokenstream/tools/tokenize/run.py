@@ -47,7 +47,7 @@ class TokenizeSummary:
     total_samples: int = 0  # In the whole data set.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
     job: Job
     source: FileInput | RecordInput
