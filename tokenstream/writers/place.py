@@ -18,7 +18,7 @@ from tokenstream.writers.claims import Owner
 
 # Receipts and spilled samples, which last only until the folder is finished.
 SCRATCH = f"{INDEX_FOLDER}/job-"
-_SCRATCH_FILE = rf"{SCRATCH}([a-z]+-\d{{5,}}\.json|spill-\d+-\d+)"
+_SCRATCH_FILE = rf"{SCRATCH}([a-z]+-\d{{5,}}\.json|spill(-[a-z]+)?-\d+-\d+)"
 is_scratch = re.compile(_SCRATCH_FILE).fullmatch
 
 # All that we keep in the index folder. Another program may have a folder of that name.

@@ -1,90 +1,36 @@
-"""A full shuffle in bounded memory: a sort by a seeded hash of each example's key.
-
-Tasks spill their examples to scratch files, sorted into bins by that hash. Then each new task
-takes a range of bins from every file and sorts it. A file is a table of each bin's offset, then a
-zstd frame for each bin that holds anything.
-"""
+"""A full shuffle of examples: a sort by a seeded hash of each one's key."""
 
 import json
-import math
 import struct
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, pairwise
 
 import numpy as np
 import xxhash
 
 from tokenstream.formats import layouts
-from tokenstream.formats.compression import compress_frame, decompress_stream
 from tokenstream.formats.samples.encode import narrow_tokens
-from tokenstream.runtime.threads import prefetch_map
-from tokenstream.storage import Storage, urls
+from tokenstream.storage import Storage
 from tokenstream.text.examples import Example
+from tokenstream.tools import sorting
 from tokenstream.writers.jobs import Result
-from tokenstream.writers.place import SCRATCH
 
-_BIN_BITS = 12
-_BINS = 1 << _BIN_BITS
 _SPILL_BYTES = 128_000_000
-_OFFSET = struct.Struct("<Q")
+_SORT_BYTES = 512_000_000  # Twice a task's usual most, so that it seldom needs a disk.
 # Hash, bytes of [key, meta], tokens, bytes per token, whether masked. Big-endian, so that entries
 # sort by their hash as plain bytes.
 _HEAD = struct.Struct(">QIIB?")
-_ENTRY_OVERHEAD_BYTES = 40
 
 
 def spill(
     examples: Iterable[Example], storage: Storage, url: str, task_number: int, seed: int
 ) -> Result:
-    """Returns the files' sizes, and the "memory" that their examples take."""
     entries = (_packed(example, seed) for example in examples)
-    files: dict[str, int] = {}
-    memory = 0
-    while True:
-        bins: list[list[bytes]] = [[] for _ in range(_BINS)]
-        held = 0
-        for entry in entries:
-            bins[int.from_bytes(entry[:2], "big") >> (16 - _BIN_BITS)].append(entry)
-            held += len(entry) + _ENTRY_OVERHEAD_BYTES
-            if held >= _SPILL_BYTES:
-                break
-        if not held:
-            return {"scratch": files, "memory": memory}
-        name = f"{SCRATCH}spill-{task_number:05d}-{len(files):03d}"
-        files[name] = _store(bins, storage, urls.join(url, name))
-        memory += held
-
-
-def bin_ranges(memory: int, task_memory: int) -> list[tuple[int, int]]:
-    count = min(math.ceil(memory / task_memory), _BINS)
-    return list(pairwise(_BINS * n // count for n in range(count + 1)))
+    return sorting.spill(entries, storage, url, f"{task_number:05d}", _SPILL_BYTES)
 
 
 def gather(storage: Storage, files: list[str], bins: tuple[int, int]) -> Iterator[Example]:
-    def fetch(url: str) -> list[bytes]:
-        table = storage.read_range(url, bins[0] * _OFFSET.size, (bins[1] + 1) * _OFFSET.size)
-        (start,) = _OFFSET.unpack(table[: _OFFSET.size])
-        (end,) = _OFFSET.unpack(table[-_OFFSET.size :])
-        if start >= end:
-            return []
-        frames = storage.read_range(url, start, end)
-        return list(_entries(b"".join(decompress_stream([frames], "zstd", urls.redact(url)))))
-
-    entries = sorted(entry for part in prefetch_map(fetch, files, threads=8) for entry in part)
-    return map(_unpacked, entries)
-
-
-def _store(bins: list[list[bytes]], storage: Storage, url: str) -> int:
-    frames = []
-    for entries in bins:
-        frames.append(compress_frame(b"".join(entries), 1) if entries else b"")
-        entries.clear()
-    offsets = list(accumulate(map(len, frames), initial=(_BINS + 1) * _OFFSET.size))
-    with storage.create(url) as file:
-        file.write(b"".join(map(_OFFSET.pack, offsets)))
-        for frame in filter(None, frames):
-            file.write(frame)
-    return offsets[-1]
+    framing = sorting.Framing(_HEAD.size, _body_size)
+    return map(_unpacked, sorting.gather(storage, files, bins, framing, _SORT_BYTES))
 
 
 def _packed(example: Example, seed: int) -> bytes:
@@ -96,13 +42,9 @@ def _packed(example: Example, seed: int) -> bytes:
     return b"".join([head, key_and_meta, ids.tobytes(), b"" if mask is None else mask.tobytes()])
 
 
-def _entries(data: bytes) -> Iterator[bytes]:
-    start = 0
-    while start < len(data):
-        _, json_size, count, width, masked = _HEAD.unpack_from(data, start)
-        end = start + _HEAD.size + json_size + count * (width + masked)
-        yield data[start:end]
-        start = end
+def _body_size(head: bytes) -> int:
+    _, json_size, count, width, masked = _HEAD.unpack(head)
+    return int(json_size + count * (width + masked))
 
 
 def _unpacked(entry: bytes) -> Example:

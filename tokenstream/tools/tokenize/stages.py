@@ -10,6 +10,7 @@ from tokenstream.formats.samples.encode import encode_tokens
 from tokenstream.runtime.progress import progress_bar
 from tokenstream.storage import urls
 from tokenstream.text.examples import Example, ExampleCounts, ExampleMaker
+from tokenstream.tools import sorting
 from tokenstream.tools.tokenize import shuffle
 from tokenstream.tools.tokenize.tasks import FileInput, Files, Parcel, RecordInput, task_size
 from tokenstream.writers.jobs import Job, Result, Task
@@ -83,7 +84,7 @@ def _shuffle(
     ]
     memory = sum(result["memory"] for result in spilled)
     task_memory = task_size(memory, min(destination.shard_size, _MOST_SORTED_BYTES))
-    ranges = shuffle.bin_ranges(memory, task_memory)
+    ranges = sorting.bin_ranges(memory, task_memory)
     # With what was spilled, so that a rerun that made other keys or tokens sorts them again.
     source = digest([inputs, spilled])
     tasks = [Task(bins, digest([source, bins]), 1) for bins in ranges]
