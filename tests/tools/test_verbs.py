@@ -30,7 +30,7 @@ from tests.support.layouts import (
 )
 from tokenstream.cli import app
 from tokenstream.storage import Storage
-from tokenstream.tools.convert import job as converting
+from tokenstream.tools.convert import stages as converting
 from tokenstream.tools.convert.tasks import Converter
 
 

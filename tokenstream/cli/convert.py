@@ -28,13 +28,22 @@ def convert(
     ] = None,
     seq_len: Annotated[int | None, Option(metavar="N", help="Tokens in a packed row.")] = None,
     eos_id: Annotated[int | None, Option(metavar="N", help="The id that ends a document.")] = None,
+    shuffle: Annotated[bool, Option("--shuffle", help="Store samples in a random order.")] = False,
+    seed: Annotated[int, Option(metavar="N", help="The seed of --shuffle.")] = 0,
+    shard_size: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="The most a shard holds. Joins small inputs, cuts large ones."),
+    ] = None,
+    dedupe: Annotated[
+        bool, Option("--dedupe", help="Keep only the first of exact copies.")
+    ] = False,
     overwrite: options.Overwrite = False,
     workers: options.Workers = None,
     cluster: options.Cluster = None,
     storage_option: options.StorageOptions = None,
     quiet: options.Quiet = False,
 ) -> None:
-    """Rewrite shards as indexed blocks, or in another layout.
+    """Rewrite shards as one indexed data set, or in another layout.
 
     Run the same command again to continue after an interruption.
     """
@@ -47,6 +56,10 @@ def convert(
         one_frame=one_frame,
         seq_len=seq_len,
         eos_id=eos_id,
+        shuffle=shuffle,
+        seed=seed,
+        shard_size=shard_size,
+        dedupe=dedupe,
         overwrite=overwrite,
         workers=workers,
         cluster=cluster,
@@ -56,5 +69,7 @@ def convert(
     )
     print(f"Wrote {printable(report.url)}.")
     print(f"  samples read     {report.samples_read:,}")
+    if dedupe:
+        print(f"  copies left out  {report.duplicates:,}")
     print(f"  samples written  {report.samples_written:,}")
     print(f"  shards           {report.shards:,} ({format_size(report.size)})")

@@ -1,1 +1,1 @@
-"""Rewriting shards as indexed blocks, or in another layout."""
+"""Rewriting shards as one indexed data set, or in another layout."""

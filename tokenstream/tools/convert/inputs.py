@@ -1,10 +1,10 @@
-"""What `convert` reads: a task's shards as samples, or as documents of tokens."""
+"""What `convert` reads: a task's items as samples, or as documents of tokens."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 from numpy.typing import NDArray
 
@@ -17,17 +17,18 @@ from tokenstream.formats.bf16.container import Profile
 from tokenstream.formats.index.manifest import checksum
 from tokenstream.formats.samples import decode as members
 from tokenstream.formats.samples.describe import describe, load_fields
+from tokenstream.formats.samples.documents import TokenSample
+from tokenstream.formats.samples.encode import encode_tokens, narrow_tokens
 from tokenstream.formats.samples.keys import FileKeys
 from tokenstream.storage import FileInfo, Storage, urls
 from tokenstream.tokens.prepacked import check_lengths, document_ends
-
-Items = Sequence[Shard | FileInfo]
 
 
 class Sample(NamedTuple):
     key: str
     members: dict[str, bytes]
     label: str
+    is_checked: bool  # whether its members are known to parse
 
 
 class Document(NamedTuple):
@@ -38,33 +39,25 @@ class Document(NamedTuple):
     label: str
 
 
-class Samples:
-    """The samples that `keeps` selects, checked against the shards' indexes where they have any."""
+Record = Sample | Document
 
-    def __init__(self, storage: Storage, items: Items, keeps: Filter) -> None:
-        self._storage, self._items, self._keeps = storage, items, keeps
-        self.count = 0
-        self.metadata: bytes | None = None  # a lone shard's manifest.json, while it stays true
 
-    def __iter__(self) -> Iterator[Sample]:
-        file_keys, keeps = FileKeys(), self._keeps
-        file_names: set[str] = set()
-        for item in self._items:
-            label, entry = urls.redact(item.url), item.entry if isinstance(item, Shard) else None
-            stream = SampleStream(self._storage, item.url, entry)
-            for key, found in stream:
-                parts = [(extension, 0, member.data) for extension, member in found.items()]
-                if not keeps or keeps.keeps(key, describe(key, parts, label).meta or {}, label):
-                    if stream.is_lone_file:
-                        name = urls.name(item.url)
-                        if name in file_names:
-                            # Not a count, which other files would change. A split goes by the key.
-                            name = f"{key}-{checksum(parts[0][2])}.{parts[0][0]}"
-                        file_names.add(name)
-                        key = file_keys.key_for(name)
-                    self.count += 1
-                    yield Sample(key, {extension: data for extension, _, data in parts}, label)
-            self.metadata = stream.metadata if len(self._items) == 1 and not keeps else None
+@dataclass
+class Tally:
+    """What a task has met so far."""
+
+    label: str = "The input"  # where the last record came from
+    read: int = 0  # samples of the input
+    records: int = 0  # those that the task was given
+    duplicates: int = 0
+    with_metadata: int = 0  # shards whose manifest.json has not been passed on
+    metadata: bytes | None = None  # a lone shard's, while it stays true
+
+
+class Feed(Protocol):
+    """The records of one task. They are the same each time."""
+
+    def records(self, storage: Storage, tally: Tally) -> Iterator[Record]: ...
 
 
 @dataclass(frozen=True)
@@ -90,7 +83,8 @@ class DocumentReader:
         if tokens is None:
             raise DataError(
                 f"{label}: the sample {key!r} has no array {self.field!r} of numbers. "
-                "To pass over such samples, use Source(..., skip_missing=True)."
+                "To pass over such samples, use Source(..., skip_missing=True). If the inputs name "
+                "their tokens differently, give convert a list with a Source(..., field=) for each."
             )
         meta = self._meta(sample, arrays)
         if self.prepacked:
@@ -113,3 +107,68 @@ class DocumentReader:
         meta = members.decode_sample(sample.key, carriers, sample.label, self.profile)["meta"]
         taken = (self.field, self.mask_field, layouts.PACKED_LENGTHS if self.prepacked else None)
         return {n: value for n, value in meta.items() if n not in taken or n not in arrays}
+
+
+class Item(NamedTuple):
+    """A piece of the input, and how its source is read."""
+
+    file: Shard | FileInfo
+    keeps: Filter
+    reader: DocumentReader | None  # None gives the samples as they are
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The records that the items hold, checked against their indexes where they have any."""
+
+    items: Sequence[Item]
+
+    def records(self, storage: Storage, tally: Tally) -> Iterator[Record]:
+        loose_keys = _LooseKeys()
+        for item in self.items:
+            for sample in self._samples(item, storage, loose_keys, tally):
+                tally.read += 1
+                if item.reader is None:
+                    yield sample
+                else:
+                    yield from item.reader.documents(sample)
+
+    def _samples(
+        self, item: Item, storage: Storage, loose_keys: "_LooseKeys", tally: Tally
+    ) -> Iterator[Sample]:
+        file, keeps, _ = item
+        label = tally.label = urls.redact(file.url)
+        entry = file.entry if isinstance(file, Shard) else None
+        stream = SampleStream(storage, file.url, entry)
+        for key, found in stream:
+            parts = [(extension, 0, member.data) for extension, member in found.items()]
+            if not keeps or keeps.keeps(key, describe(key, parts, label).meta or {}, label):
+                if stream.is_lone_file:
+                    key = loose_keys.key_for(urls.name(file.url), key, parts[0][0], parts[0][2])
+                contents = {extension: data for extension, _, data in parts}
+                yield Sample(key, contents, label, entry is not None or bool(keeps))
+        tally.with_metadata += stream.metadata is not None
+        tally.metadata = stream.metadata if len(self.items) == 1 and not keeps else None
+
+
+class _LooseKeys:
+    """Keys for the loose files of one task, of which several may have one name."""
+
+    def __init__(self) -> None:
+        self._keys = FileKeys()
+        self._names: set[str] = set()
+
+    def key_for(self, name: str, stem: str, extension: str, data: bytes) -> str:
+        if name in self._names:
+            # Not a count, which other files would change. A split goes by the key.
+            name = f"{stem}-{checksum(data)}.{extension}"
+        self._names.add(name)
+        return self._keys.key_for(name)
+
+
+def stored_arrays(document: Document) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    """Its tokens and mask as we would store them, whatever their dtypes were."""
+    if document.mask is None:
+        return narrow_tokens(document.tokens, document.key), None
+    sample = cast(TokenSample, encode_tokens(document.key, document.tokens, document.mask))
+    return sample.tokens, sample.mask
