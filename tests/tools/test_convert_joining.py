@@ -57,7 +57,7 @@ def shard_sizes(folder):
 @pytest.fixture(autouse=True)
 def small_tasks(monkeypatch):
     """So that a little data has several tasks and scratch files, and is sorted on disk."""
-    sizes = {"_MEMORY": 6000, "_SORTING_TASK_SIZE": 12_000, "_SPILLING_TASK_SIZE": 12_000}
+    sizes = {"_MEMORY": 9000, "_SORTING_TASK_SIZE": 12_000, "_SPILLING_TASK_SIZE": 12_000}
     for name, size in sizes.items():
         monkeypatch.setattr(stages, name, size)
 

@@ -27,8 +27,8 @@ _BIN_BITS = 12
 BINS = 1 << _BIN_BITS
 _OFFSET = struct.Struct("<Q")
 _ENTRY_OVERHEAD_BYTES = 40
-_FETCH_BYTES = 1 << 20
-_THREADS = 8
+_FETCH_BYTES = 1 << 18
+_REMOTE_THREADS = 8
 
 
 class Framing(NamedTuple):
@@ -129,12 +129,14 @@ def _fetch(
     def read(piece: tuple[str, int, int]) -> tuple[str, bytes]:
         return piece[0], storage.read_range(*piece)
 
+    # The allocator keeps memory for each thread, and a disk has no delay for threads to hide.
+    threads = 1 if all(map(urls.is_local, files[:1])) else _REMOTE_THREADS
     pieces = (
         (url, at, min(at + _FETCH_BYTES, end))
-        for url, start, end in prefetch_map(span, files, threads=_THREADS)
+        for url, start, end in prefetch_map(span, files, threads=threads)
         for at in range(start, end, _FETCH_BYTES)
     )
-    fetched = prefetch_map(read, pieces, threads=_THREADS, ahead=_THREADS)
+    fetched = prefetch_map(read, pieces, threads=threads)
     for url, parts in groupby(fetched, itemgetter(0)):
         stream = ChunkReader(decompress_stream(map(itemgetter(1), parts), "zstd", urls.redact(url)))
         while head := stream.read(framing.head_size):

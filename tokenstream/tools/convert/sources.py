@@ -137,20 +137,19 @@ def _check_tokenizers(files: Files, *, refuse: bool) -> None:
 
 
 def _joint_info(files: Files, label: str, eos_id: int | None) -> dict[str, Any]:
-    if eos_id is None and len(stated := _stated(files, "eos_id")) > 1:
-        raise DataError(
-            f"The inputs differ in their eos_id ({_listed(stated)}). If their ids mean the same, "
-            f"choose one to follow every document with eos_id (--eos-id). {_MIX}"
-        )
     if len(stated := _stated(files, "bos_id")) > 1:
         raise DataError(f"The inputs differ in their bos_id ({_listed(stated)}). {_MIX}")
-    if eos_id is None:
-        return shared_info(files, label)
-    agreeing = [
-        file._replace(info=file.info | {"eos_id": None}) if isinstance(file, Shard) else file
-        for file in files
-    ]
-    return shared_info(agreeing, label) | {"eos_id": eos_id}
+    if len(stated := _stated(files, "eos_id")) > 1:
+        if eos_id is None:
+            raise DataError(
+                f"The inputs differ in their eos_id ({_listed(stated)}). If their ids mean the "
+                f"same, choose one to follow every document with eos_id (--eos-id). {_MIX}"
+            )
+        files = [
+            file._replace(info=file.info | {"eos_id": None}) if isinstance(file, Shard) else file
+            for file in files
+        ]
+    return shared_info(files, label) | ({} if eos_id is None else {"eos_id": eos_id})
 
 
 def _warn_of_unused(spec: SourceSpec) -> None:
