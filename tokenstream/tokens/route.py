@@ -17,6 +17,8 @@ from tokenstream.tokens.indexes import RunIndexes
 from tokenstream.tokens.legs import Leg, Passes, Repacked, Stop
 from tokenstream.tokens.source import TokenSource
 
+_MOST_ROWS_BETWEEN_LANES = 1024  # In a real run they are a few rows apart.
+
 
 class Route:
     def __init__(self, source: TokenSource, bookmark: Bookmark, indexes: RunIndexes) -> None:
@@ -93,7 +95,11 @@ class Route:
     def _repack(self, positions: Integers, seq_len: int) -> None:
         """Each pass's rest becomes a leg, which also makes the lanes level again."""
         rests: dict[tuple[int, int], list[Stop]] = {}
+        longest = max(edition.seq_len for edition in self._bookmark.editions)
+        most = 2 * self._endless.source.rows + _MOST_ROWS_BETWEEN_LANES
         for number, (leg, places) in enumerate(list(self._places(positions))[:-1]):
+            if int((leg.lengths - places).max()) > most * longest:
+                raise not_a_state(self._bookmark.to_list())
             self._tokens_before += leg.real_tokens(leg.lengths)
             for lane, (place, length) in enumerate(zip(places, leg.lengths, strict=True)):
                 for stop in leg.stops(lane, range(int(place), int(length))):
