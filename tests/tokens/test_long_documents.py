@@ -8,7 +8,8 @@ import pytest
 
 import tokenstream as ts
 from tests.support import GOLDEN
-from tokenstream.catalog import blocks, catalog
+from tokenstream.catalog import catalog
+from tokenstream.catalog.containers import blocks
 from tokenstream.formats import compression
 from tokenstream.formats.index import table
 from tokenstream.plan import allocation, strata

@@ -56,7 +56,7 @@ class ClipReader:
         if isinstance(sound, str):
             return self._storage.read(sound)
         shard = self._shards[sound.shard]
-        container = self._containers.of(shard)
+        container = self._containers.of_members(shard)
         data = container.read_extent(
             Run(shard, sound.run),
             sound.extent,

@@ -16,7 +16,8 @@ from tokenstream.audio.nemo.pairing import Pairing
 from tokenstream.catalog.catalog import Run
 from tokenstream.catalog.filters import Filter
 from tokenstream.catalog.listing import Shard
-from tokenstream.catalog.runs import SKIPPABLE, RunReader
+from tokenstream.catalog.runs import RunReader
+from tokenstream.catalog.skipping import SKIPPABLE
 from tokenstream.errors import DataError, NotFoundError
 from tokenstream.formats import audio
 from tokenstream.formats.index.table import RunTable

@@ -12,7 +12,8 @@ from tokenstream.audio.decode import measure
 from tokenstream.audio.find import MISSING, Sample, Selection, is_audio, no_duration, samples_in
 from tokenstream.catalog.catalog import Run
 from tokenstream.catalog.listing import Shard
-from tokenstream.catalog.runs import SKIPPABLE, RunReader
+from tokenstream.catalog.runs import RunReader
+from tokenstream.catalog.skipping import SKIPPABLE
 from tokenstream.formats.index.table import RunTable
 from tokenstream.formats.samples.decode import load_json
 from tokenstream.formats.samples.describe import describe

@@ -11,8 +11,8 @@ from contextlib import closing
 import numpy as np
 
 from tokenstream.catalog.catalog import Run
+from tokenstream.catalog.containers.members import parse_table
 from tokenstream.catalog.listing import Shard
-from tokenstream.catalog.runs import parse_table
 from tokenstream.catalog.scanning import checked_runs
 from tokenstream.errors import DamagedError, DataError
 from tokenstream.formats import compression, tar

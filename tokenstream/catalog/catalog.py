@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenstream.catalog.listing import Shard, list_source, stored_size
+from tokenstream.catalog.listing import Shard, list_source, stored_size, token_shard
 from tokenstream.catalog.scanning import scan
 from tokenstream.catalog.skipping import SkipPolicy
+from tokenstream.catalog.token_files.finding import list_with_token_files
+from tokenstream.catalog.token_files.layout import TokenFile, TokenOptions
+from tokenstream.catalog.token_files.scanning import scan_tokens
 from tokenstream.errors import DamagedError, DataError
 from tokenstream.formats.index.builder import BLOCK_SIZE, check_index
 from tokenstream.formats.index.manifest import (
@@ -30,9 +33,12 @@ from tokenstream.storage.cache import derived, shared
 from tokenstream.storage.retry import refetch_on_damage
 
 _WORTH_PROCESSES = 64 << 20  # Fewer bytes are scanned before worker processes would have started.
+_QUICK_SCAN = 64  # times as fast as that of a tar
 _MANY_FILES = 2000
 _SCAN_TRIES = 2
 _CACHE_THREADS = 16
+
+Unscanned = FileInfo | TokenFile
 
 
 class Run(NamedTuple):
@@ -71,7 +77,7 @@ class Run(NamedTuple):
 class Scanned(NamedTuple):
     """What a scan of a file found."""
 
-    file: FileInfo
+    file: Unscanned
     entry: ShardEntry
     index_file: bytes
     info: dict[str, Any]  # "repeats", if it left samples out
@@ -99,6 +105,10 @@ class Catalog:
     def digest(self) -> str:
         return content_digest(shard.entry for shard in self.shards)
 
+    @property
+    def token_files(self) -> list[TokenFile]:
+        return [shard.token_file for shard in self.shards if shard.token_file]
+
     def info_values(self, name: str) -> list[Any]:
         """The distinct values that the shards' manifests give `name`, None included."""
         return list(dict.fromkeys(shard.info.get(name) for shard in self.shards))
@@ -108,6 +118,7 @@ def open_catalog(
     locations: Sequence[str],
     storage: Storage,
     *,
+    tokens: TokenOptions | None = None,
     whole_names: bool = False,
     policy: SkipPolicy | None = None,
     progress: bool = True,
@@ -115,12 +126,39 @@ def open_catalog(
     """List `locations`, and scan into the cache each shard that has no index yet.
 
     `whole_names` makes a sample of each member name up to its last dot, as NeMo does. A `policy`
-    that skips leaves out a shard that is too damaged to be indexed.
+    that skips leaves out a shard that is too damaged to be indexed. With `tokens`, token files
+    count too. Those that can be read without a scan stay outlines.
     """
-    items, growing = list_source(locations, storage)
-    found = {item: cached_shard(item, whole_names) for item in items if isinstance(item, FileInfo)}
+    if tokens is None:
+        listed, growing = list_source(locations, storage)
+    else:
+        on_damage = policy.handle if policy else None
+        listed, growing = list_with_token_files(locations, storage, tokens, on_damage=on_damage)
+    options: dict[str, Any] = {"whole_names": whole_names, "policy": policy, "progress": progress}
+    lock_name = digest([*map(urls.redact, locations), whole_names])
+    items = [_unless_unscanned(item) for item in listed]
+    return Catalog(with_indexes(items, storage, lock_name=lock_name, **options), growing)
 
-    def missing() -> list[FileInfo]:
+
+def _unless_unscanned(item: Shard | FileInfo) -> Shard | Unscanned:
+    file = item.token_file if isinstance(item, Shard) and item.is_outline else None
+    return file if file and file.needs_scan else item
+
+
+def with_indexes(
+    items: Sequence[Shard | Unscanned],
+    storage: Storage,
+    *,
+    lock_name: str,
+    whole_names: bool = False,
+    policy: SkipPolicy | None = None,
+    progress: bool = True,
+) -> list[Shard]:
+    """Each file as a shard, from the cache, the shared cache or a scan."""
+    files = [item for item in items if not isinstance(item, Shard)]
+    found = {file: cached_shard(file, whole_names) for file in files}
+
+    def missing() -> list[Unscanned]:
         return [file for file, shard in found.items() if shard is None]
 
     def look() -> bool | None:
@@ -140,11 +178,11 @@ def open_catalog(
         return True
 
     if missing():
-        derived.once(digest([*map(urls.redact, locations), whole_names]), look, scan_missing)
+        derived.once(lock_name, look, scan_missing)
     for shard in filter(None, found.values()):
         check_repeats(shard, policy)
-    shards = [found[item] if isinstance(item, FileInfo) else item for item in items]
-    return Catalog([shard for shard in shards if shard], growing)
+    shards = [item if isinstance(item, Shard) else found[item] for item in items]
+    return [shard for shard in shards if shard]
 
 
 def check_repeats(shard: Shard | Scanned, policy: SkipPolicy | None = None) -> None:
@@ -158,7 +196,7 @@ def check_repeats(shard: Shard | Scanned, policy: SkipPolicy | None = None) -> N
 
 def scan_files(
     storage: Storage,
-    files: Sequence[FileInfo],
+    files: Sequence[Unscanned],
     *,
     whole_names: bool = False,
     check_order: bool = True,
@@ -183,26 +221,39 @@ def scan_files(
                 policy.handle(result, files[number].url)
 
 
-def suited_to(items: Sequence[Shard | FileInfo], fan_out: FanOut) -> FanOut:
+def suited_to(items: Sequence[Shard | Unscanned], fan_out: FanOut) -> FanOut:
     """`fan_out`, without new processes where they would not see the files, or would not pay."""
-    is_small = sum(map(stored_size, items)) < _WORTH_PROCESSES and len(items) < _MANY_FILES
+    is_small = sum(map(_bytes_to_scan, items)) < _WORTH_PROCESSES and len(items) < _MANY_FILES
     if are_in_memory(items) or (is_small and fan_out.workers is None):
         return fan_out.without_local_processes()
     return fan_out
 
 
-def are_in_memory(items: Sequence[Shard | FileInfo]) -> bool:
+def _bytes_to_scan(item: Shard | Unscanned) -> int:
+    """Of most token files on a disk, a scan reads little or does little."""
+    if isinstance(item, TokenFile) and not item.wants_sums and urls.is_local(item.url):
+        is_slow = item.format == "parquet" or (item.is_flat and item.needs_scan)
+        return item.size if is_slow else item.size // _QUICK_SCAN
+    return stored_size(item)
+
+
+def are_in_memory(items: Sequence[Shard | Unscanned]) -> bool:
     """Whether other processes cannot see some of them."""
     return any(urls.protocol(item.url) == "memory" for item in items)
 
 
 def _scan_or_damage(
-    storage: Storage, file: FileInfo, *, whole_names: bool, check_order: bool = True
+    storage: Storage, file: Unscanned, *, whole_names: bool, check_order: bool = True
 ) -> Scanned | DamagedError:
     repeats: list[DamagedError] = []
-    attempt = partial(
-        scan, storage, file, whole_names=whole_names, check_order=check_order, repeats=repeats
-    )
+
+    def attempt() -> tuple[ShardEntry, bytes]:
+        if isinstance(file, TokenFile):
+            return scan_tokens(storage, file)
+        return scan(
+            storage, file, whole_names=whole_names, check_order=check_order, repeats=repeats
+        )
+
     try:
         entry, index = refetch_on_damage(file.url, attempt, tries=_SCAN_TRIES)
     except DamagedError as error:
@@ -211,14 +262,14 @@ def _scan_or_damage(
     return Scanned(file, entry, index, info)
 
 
-def cached_shard(file: FileInfo, whole_names: bool = False) -> Shard | None:
+def cached_shard(file: Unscanned, whole_names: bool = False) -> Shard | None:
     """The shard as this machine has scanned it, if it has and the file is unchanged."""
     scanned = cached_scan(file, whole_names)
     return None if scanned is None else _shard_in_cache(scanned, whole_names)
 
 
 def cached_scan(
-    file: FileInfo, whole_names: bool = False, load: Callable[[str], bytes | None] = derived.load
+    file: Unscanned, whole_names: bool = False, load: Callable[[str], bytes | None] = derived.load
 ) -> Scanned | None:
     if (data := load(_cache_name(file, whole_names))) is not None:
         with suppress(DataError):
@@ -229,11 +280,11 @@ def cached_scan(
     return None
 
 
-def _shared_scan(file: FileInfo, whole_names: bool) -> Scanned | None:
+def _shared_scan(file: Unscanned, whole_names: bool) -> Scanned | None:
     return cached_scan(file, whole_names, shared.read) if file.version else None
 
 
-def _known_shard(file: FileInfo, whole_names: bool) -> Shard | None:
+def _known_shard(file: Unscanned, whole_names: bool) -> Shard | None:
     """The shard as any machine has scanned it."""
     if shard := cached_shard(file, whole_names):
         return shard
@@ -241,7 +292,7 @@ def _known_shard(file: FileInfo, whole_names: bool) -> Shard | None:
     return None if scanned is None else keep_shard(scanned, whole_names)
 
 
-def _keep_and_share(scanned: Scanned, whole_names: bool) -> tuple[FileInfo, Shard]:
+def _keep_and_share(scanned: Scanned, whole_names: bool) -> tuple[Unscanned, Shard]:
     file, entry, index, info = scanned
     shard = keep_shard(scanned, whole_names)
     if file.version:  # Without one, no other machine can tell that its file is the same.
@@ -256,12 +307,12 @@ def keep_shard(scanned: Scanned, whole_names: bool = False) -> Shard:
     if derived.store(index_name(entry), index):
         derived.store(_cache_name(file, whole_names), Manifest([entry], info).encode())
         return _shard_in_cache(scanned, whole_names)
-    return Shard(file.url, entry, index, info)
+    return _shard(scanned, index)
 
 
 def scan_again(storage: Storage, shard: Shard) -> Shard:
     """A shard whose index the cache has lost, with that index in memory and back in the cache."""
-    file = FileInfo(shard.url, shard.entry["size"], shard.entry["version"])
+    file = shard.token_file or FileInfo(shard.url, shard.entry["size"], shard.entry["version"])
     with derived.lock(shard.entry["index"]):
         known = cached_scan(file, shard.whole_names)  # Another worker may have been first.
         elsewhere = known or _shared_scan(file, shard.whole_names)
@@ -275,16 +326,24 @@ def scan_again(storage: Storage, shard: Shard) -> Shard:
             )
         if known is None:
             keep_shard(found, shard.whole_names)
-    return Shard(shard.url, found.entry, found.index_file, shard.info)
+    entry = shard.entry if shard.token_file else found.entry  # Its neighbours may have changed it.
+    return shard._replace(entry=entry, index_file=found.index_file, in_cache=False)
 
 
 def _shard_in_cache(scanned: Scanned, whole_names: bool) -> Shard:
+    index_file = str(derived.path(index_name(scanned.entry)))
+    return _shard(scanned, index_file)._replace(in_cache=True, whole_names=whole_names)
+
+
+def _shard(scanned: Scanned, index_file: str | bytes) -> Shard:
     file, entry, _, info = scanned
-    index_file = str(derived.path(index_name(entry)))
-    return Shard(file.url, entry, index_file, info, in_cache=True, whole_names=whole_names)
+    if isinstance(file, TokenFile):
+        return token_shard(file, entry, index_file, info)
+    return Shard(file.url, entry, index_file, info)
 
 
-def _cache_name(file: FileInfo, whole_names: bool) -> str:
+def _cache_name(file: Unscanned, whole_names: bool) -> str:
     # A signature in the URL changes from day to day, and the version tells files apart without it.
     url = urls.redact(file.url) if file.version else file.url
-    return f"shards/{digest([url, file.size, file.version, whole_names])}.json"
+    reading = [file.stored(), file.wants_sums] if isinstance(file, TokenFile) else whole_names
+    return f"shards/{digest([url, file.size, file.version, reading])}.json"

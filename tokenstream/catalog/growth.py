@@ -8,7 +8,8 @@ from functools import partial
 from tokenstream.catalog import videos
 from tokenstream.catalog.catalog import Catalog
 from tokenstream.catalog.listing import Shard, unlisted_files
-from tokenstream.catalog.runs import SKIPPABLE, RunReader
+from tokenstream.catalog.runs import RunReader
+from tokenstream.catalog.skipping import SKIPPABLE
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
 from tokenstream.storage.cache import derived
@@ -28,7 +29,7 @@ def warn_of_unlisted_and_repeated(
         )
     if not catalog.growing:
         return
-    shards = {shard.url: shard for shard in catalog.shards}.values()
+    shards = {shard.url: shard for shard in catalog.shards if not shard.token_file}.values()
     starts = prefetch_map(partial(_video_starts, RunReader(storage)), shards, threads=8)
     if repeated := videos.repeated_videos(starts):
         _log.warning("%s: %s", name, videos.describe_repeats(repeated))

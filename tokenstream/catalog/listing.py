@@ -5,7 +5,10 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tokenstream.catalog import bases
+from tokenstream.catalog.token_files.layout import TokenFile
 from tokenstream.errors import DataError, NotFoundError, StorageError
 from tokenstream.formats.index.manifest import (
     MANIFEST_NAME,
@@ -16,6 +19,7 @@ from tokenstream.formats.index.manifest import (
     index_name,
     is_sequential,
 )
+from tokenstream.formats.index.table import Integers
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import FileInfo, Storage, expand, urls
 
@@ -32,6 +36,25 @@ class Shard(NamedTuple):
     info: dict[str, Any]  # of the manifest that lists it
     in_cache: bool = False  # This machine scanned it, and can do so again if the index is lost.
     whole_names: bool = False  # as it was scanned
+    token_file: TokenFile | None = None
+    # Where a document crosses token files: whether an earlier one has this one's first tokens,
+    # and the later ones whose first tokens this one has.
+    skips_head: bool = False
+    rest: tuple["Shard", ...] = ()
+
+    @property
+    def is_outline(self) -> bool:
+        """Whether it is a token file of which only the size is known."""
+        return self.entry["container"] == "pieces"
+
+    @property
+    def groups(self) -> Integers:
+        """For each run, the first of those that must be read in order to reach it."""
+        runs = np.arange(len(self.entry["runs"]["size"]))
+        if not self.is_sequential:
+            return runs
+        firsts = np.array([0, *(run for run, *_ in self.entry.get("restarts", []))])
+        return firsts[firsts.searchsorted(runs, "right") - 1]
 
     @property
     def is_sequential(self) -> bool:
@@ -49,7 +72,15 @@ class Listing(NamedTuple):
     growing: bool  # whether a later look may find more shards
 
 
-def stored_size(item: Shard | FileInfo) -> int:
+def token_shard(
+    file: TokenFile, entry: ShardEntry, index_file: str | bytes, info: dict[str, Any]
+) -> Shard:
+    """No release read it in order 1, so a large one is read in order 2 by default."""
+    info = info | {"field": file.columns[0].name, "order": 2}
+    return Shard(file.url, entry, index_file, info, token_file=file)
+
+
+def stored_size(item: Shard | FileInfo | TokenFile) -> int:
     return item.entry["size"] if isinstance(item, Shard) else item.size
 
 
@@ -74,6 +105,15 @@ def unlisted_files(
 ) -> list[FileInfo]:
     """Shards in the folders of manifests that do not list them, so that readers leave them out."""
     listed = {item.url for item in items}
+    tokens = [item.token_file for item in items if isinstance(item, Shard) and item.token_file]
+    listed |= {file.url for token_file in tokens for file in token_file.files}
+    endings = tuple({"." + urls.name(file.url).rpartition(".")[2] for file in tokens})
+
+    def is_data(url: str) -> bool:
+        if not tokens:
+            return is_shard_name(urls.name(url))
+        return urls.name(url).endswith(endings) and not urls.name(url).startswith("cache-")
+
     files: list[FileInfo] = []
     for url in (url for location in locations for url in expand.braces(location)):
         folder = urls.parent(url) if urls.name(url) == MANIFEST_NAME else url
@@ -84,7 +124,7 @@ def unlisted_files(
                     base = manifest.info.get("base", folder)
                     bases.follow(base, folder, storage, locations)
                     found = expand.below(storage, base)
-                    files += [file for file in found if is_shard_name(urls.name(file.url))]
+                    files += [file for file in found if is_data(file.url)]
     return [file for file in files if file.url not in listed]
 
 
@@ -111,67 +151,93 @@ def is_marked(storage: Storage, folder: str) -> bool:
 
 def manifest_shards(manifest: Manifest, folder: str) -> list[Shard]:
     base = manifest.info.get("base", folder)
-    return [
-        Shard(
-            urls.join(base, entry["name"]),
-            entry,
-            urls.join(folder, index_name(entry)),
-            manifest.info,
-        )
-        for entry in manifest.shards
-    ]
+    shards = []
+    for entry in manifest.shards:
+        index_file = urls.join(folder, index_name(entry))
+        if "token_file" in entry:
+            file = TokenFile.from_stored(entry["token_file"], base)
+            shards.append(token_shard(file, entry, index_file, manifest.info))
+        else:
+            shards.append(Shard(urls.join(base, entry["name"]), entry, index_file, manifest.info))
+    return shards
 
 
 def list_source(locations: Sequence[str], storage: Storage) -> Listing:
     """The shards of normalized `locations`, in the order given and then by name."""
-    lister = _Lister(storage, locations)
-    expanded = [url for location in locations for url in expand.braces(location)]
-    parts = [lister.list_one(expanded[0])]  # Alone, so that the threads find its manifest read.
-    parts += prefetch_map(lister.list_one, expanded[1:], threads=8)
-    items = [item for part in parts for item in part.items]
-    return Listing(items, any(part.growing for part in parts))
+    listing = Lister(storage, locations).list_all()
+    for item in listing.items:
+        if isinstance(item, Shard) and item.token_file:
+            raise DataError(
+                f"{item.token_file.label} holds tokens, not samples. Read it with PackedDataset, "
+                "or make shards of it with `tokenstream convert`."
+            )
+    return listing
 
 
-def list_folder(storage: Storage, folder: str, *, with_manifests: bool = False) -> list[FileInfo]:
+def list_folder(storage: Storage, folder: str) -> list[FileInfo]:
     """The shard files below a folder, whatever its manifest says."""
+    return [file for file in _finished_below(storage, folder) if Lister.is_shard(file.url)]
+
+
+def _finished_below(storage: Storage, folder: str) -> list[FileInfo]:
     files = expand.below(storage, folder)
-    names = {file.url for file in files}
+    found = {file.url for file in files}
     for file in files:
         parent = urls.parent(file.url)
-        if urls.name(file.url) == MARKER_NAME and urls.join(parent, MANIFEST_NAME) not in names:
+        if urls.name(file.url) == MARKER_NAME and urls.join(parent, MANIFEST_NAME) not in found:
             raise _unfinished(parent)
-    return [
-        file
-        for file in files
-        if is_shard_name(name := urls.name(file.url)) or (with_manifests and name == MANIFEST_NAME)
-    ]
+    return files
 
 
-class _Lister:
+class Lister:
     """Finds the shards at URLs, and reads the manifest of each folder that holds some once."""
 
-    def __init__(self, storage: Storage, locations: Sequence[str]) -> None:
+    endings: tuple[str, ...] = _SHARD_ENDINGS
+
+    def __init__(
+        self, storage: Storage, locations: Sequence[str], *, uses_manifests: bool = True
+    ) -> None:
         self._storage, self._locations = storage, locations
+        self._uses_manifests = uses_manifests
         self._indexed = cache(self._indexed_in)
+
+    @staticmethod
+    def is_shard(url: str) -> bool:
+        return is_shard_name(urls.name(url))
+
+    def names_a_file(self, url: str) -> bool:
+        return self.is_shard(url)
+
+    def choose(self, files: list[FileInfo]) -> list[FileInfo]:
+        """Those of a folder's or a pattern's files that are its data."""
+        return [file for file in files if self.is_shard(file.url)]
+
+    def list_all(self) -> Listing:
+        expanded = [url for location in self._locations for url in expand.braces(location)]
+        parts = [self.list_one(expanded[0])]  # Alone, so that the threads find its manifest read.
+        parts += prefetch_map(self.list_one, expanded[1:], threads=8)
+        items = [item for part in parts for item in part.items]
+        return Listing(items, any(part.growing for part in parts))
+
+    def file(self, url: str) -> Shard | FileInfo | None:
+        known = None if "?" in url else self._indexed(urls.parent(url)).get(url)
+        return known or self._storage.stat(url)  # A signed URL opens no other file.
 
     def list_one(self, url: str) -> Listing:
         if expand.is_glob(url):
             return self._glob(url)
         if urls.name(url) == MANIFEST_NAME:
             url = urls.parent(url)
-        if is_shard_name(urls.name(url)):
-            # A signed URL opens no other file.
-            known = None if "?" in url else self._indexed(urls.parent(url)).get(url)
-            if item := known or self._storage.stat(url):
-                return Listing([item], growing=False)
+        if self.names_a_file(url) and (item := self.file(url)):
+            return Listing([item], growing=False)
         if manifest := self._manifest(url):
             return Listing([*manifest_shards(manifest, url)], bool(manifest.info.get("scanned")))
         if file := self._storage.stat(url):
             return Listing([file], growing=False)
         self._refuse_unfinished(url)
-        if listing := self._folder(url):
+        if listing := self.folder(url):
             return listing
-        endings = ", ".join(_SHARD_ENDINGS)
+        endings = ", ".join(self.endings)
         if others := expand.below(self._storage, url):
             found = f"holds no {endings} file, only others such as {urls.name(others[0].url)}"
         else:
@@ -181,24 +247,22 @@ class _Lister:
             "`tokenstream write`."
         )
 
-    def _folder(self, folder: str) -> Listing | None:
+    def folder(self, folder: str) -> Listing | None:
         """A folder with no manifest. Data sets inside it count whole, missing shards included."""
-        files = list_folder(self._storage, folder, with_manifests=True)
-        items: dict[str, Shard | FileInfo] = {}
+        files = _finished_below(self._storage, folder)
         folders = {urls.parent(file.url) for file in files if urls.name(file.url) == MANIFEST_NAME}
-        for file in self._without_arriving(files, folders):
-            if urls.name(file.url) == MANIFEST_NAME:
-                items.update(self._indexed(urls.parent(file.url)))
-            else:
-                items.setdefault(file.url, file)
+        chosen = self._without_arriving(self.choose(files), folders)
+        items: dict[str, Shard | FileInfo] = {file.url: file for file in chosen}
+        for inner in sorted(folders):
+            items.update(self._indexed(inner))
         return Listing([items[url] for url in sorted(items)], growing=True) if items else None
 
     def _glob(self, pattern: str) -> Listing:
         found = expand.matches(self._storage, pattern)
-        if not found:  # It may match folders.
-            inside = expand.matches(self._storage, pattern + "/**")
-            found = [file for file in inside if is_shard_name(urls.name(file.url))]
-        files = [file for file in found if is_shard_name(urls.name(file.url))] or found
+        if found:
+            files = self.choose(found) or found
+        else:  # It may match folders.
+            files = self.choose(expand.matches(self._storage, pattern + "/**"))
         if not files:
             raise NotFoundError(f"No file matches {urls.redact(pattern)}. Check the pattern.")
         folders = {urls.parent(file.url) for file in files}
@@ -229,12 +293,13 @@ class _Lister:
         return {shard.url: shard for shard in manifest_shards(manifest, folder)} if manifest else {}
 
     def _manifest(self, folder: str) -> Manifest | None:
-        if manifest := read_manifest(self._storage, folder):
+        manifest = read_manifest(self._storage, folder) if self._uses_manifests else None
+        if manifest:
             bases.follow(manifest.info.get("base", folder), folder, self._storage, self._locations)
         return manifest
 
     def _refuse_unfinished(self, folder: str) -> None:
-        if is_marked(self._storage, folder):
+        if self._uses_manifests and is_marked(self._storage, folder):
             raise _unfinished(folder)
 
 

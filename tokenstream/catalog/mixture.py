@@ -1,4 +1,4 @@
-"""Mixtures and schedules: descriptions of how much to read of each source. They do no I/O."""
+"""Mixtures and schedules: descriptions of how much to read of each source."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -7,10 +7,12 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from tokenstream.arguments import amount
+from tokenstream.catalog import blends
 from tokenstream.catalog.source import (
     Location,
     Source,
     SourceSpec,
+    Url,
     source_spec,
     with_storage_options,
 )
@@ -55,7 +57,8 @@ class Mix:
         epoch_tokens: float | None = None,
     ) -> None:
         specs, weights = [], []
-        for source, weight in _pairs(sources, "Mix takes a list of (source, weight) pairs"):
+        usage = "Mix takes a list of (source, weight) pairs, and Mix.from_megatron a blend"
+        for source, weight in _pairs(sources, usage):
             specs.append(source_spec(source))
             if not 0 <= weight < _LARGEST_WEIGHT:
                 raise ValueError(
@@ -79,6 +82,42 @@ class Mix:
                     f"{_SMALLEST_SHARE:g}. Raise it, or make it 0."
                 )
         self._spec = DataSpec(sources=tuple(specs), phases=(phase,))
+
+    @classmethod
+    def from_megatron(
+        cls,
+        blend: str | Iterable[Url | float] | None = None,
+        *,
+        file: Url | None = None,
+        epoch_rows: int | None = None,
+        epoch_tokens: float | None = None,
+        **options: Any,
+    ) -> "Mix":
+        """From "weight prefix weight prefix ...", as text or a list, or in a `file`.
+
+        With no weights, the prefixes are one source. `options` are those of each `Source`.
+        """
+        sources = blends.megatron_blend(blend, file, options)
+        return cls(sources, epoch_rows=epoch_rows, epoch_tokens=epoch_tokens)
+
+    @classmethod
+    def from_olmo(
+        cls,
+        file: Url,
+        *,
+        base: Url,
+        tokenizer: str | None = None,
+        epoch_rows: int | None = None,
+        epoch_tokens: float | None = None,
+        **options: Any,
+    ) -> "Mix":
+        """From a file of "label,path" lines: a source for each label, weighted by its size.
+
+        Paths start at `base`, with `tokenizer` for "{TOKENIZER}". `options` are those of each
+        `Source`, such as `dtype` and `delimiter_id`.
+        """
+        sources = blends.olmo_mix(file, base, tokenizer, options)
+        return cls(sources, epoch_rows=epoch_rows, epoch_tokens=epoch_tokens)
 
     def __repr__(self) -> str:
         return _shown(self._spec, self._spec.phases[0])

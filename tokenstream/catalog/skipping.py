@@ -4,10 +4,12 @@ import logging
 from collections.abc import Hashable
 
 from tokenstream.arguments import whole_number
-from tokenstream.errors import DamagedError
+from tokenstream.errors import DamagedError, NotFoundError
 from tokenstream.runtime.counters import Counters
 
 DEFAULT_MAX_SKIPPED = 100
+# What `on_error="skip"` may pass over. A network that is down is not damage.
+SKIPPABLE = (DamagedError, NotFoundError)
 
 _log = logging.getLogger("tokenstream")
 

@@ -12,6 +12,7 @@ from tokenstream.catalog.catalog import Catalog, open_catalog
 from tokenstream.catalog.growth import warn_of_unlisted_and_repeated
 from tokenstream.catalog.listing import Shard
 from tokenstream.catalog.skipping import SkipPolicy
+from tokenstream.catalog.token_files.layout import TokenOptions
 from tokenstream.errors import NotFoundError, check_version
 from tokenstream.formats.index.manifest import INDEX_FOLDER, content_digest
 from tokenstream.storage import Storage, urls
@@ -33,18 +34,41 @@ class Snapshot:
     storage: Storage
     catalog: Catalog
     policy: SkipPolicy | None
+    tokens: TokenOptions | None  # None where token files do not count
 
     @classmethod
     def take(
-        cls, locations: Sequence[str], storage: Storage, *, name: str, policy: SkipPolicy | None
+        cls,
+        locations: Sequence[str],
+        storage: Storage,
+        *,
+        name: str,
+        policy: SkipPolicy | None,
+        tokens: TokenOptions | None = None,
     ) -> "Snapshot":
-        catalog = open_catalog(locations, storage, policy=policy)
-        return cls(name=name, urls=locations, storage=storage, catalog=catalog, policy=policy)
+        catalog = open_catalog(locations, storage, tokens=tokens, policy=policy)
+        return cls(
+            name=name,
+            urls=locations,
+            storage=storage,
+            catalog=catalog,
+            policy=policy,
+            tokens=tokens,
+        )
 
     def refreshed(self) -> "Snapshot":
-        new = Snapshot.take(self.urls, self.storage, name=self.name, policy=self.policy)
+        new = Snapshot.take(
+            self.urls, self.storage, name=self.name, policy=self.policy, tokens=self.tokens
+        )
         warn_of_unlisted_and_repeated(self.name, self.urls, self.storage, new.catalog)
         return new
+
+    def extends(self, old: "Snapshot") -> bool:
+        """Whether a writer has appended to it since."""
+        known = set(map(shard_digest, old.catalog.shards))
+        return any(
+            _was_appended_to(s) and shard_digest(s) not in known for s in self.catalog.shards
+        )
 
     def with_shards(self, shards: list[Shard]) -> "Snapshot":
         return replace(self, catalog=Catalog(shards, self.catalog.growing))

@@ -4,12 +4,18 @@ import copy
 import logging
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from tokenstream.arguments import token_id, whole_number
 from tokenstream.catalog.filters import Filter, Share, parse_where
+from tokenstream.catalog.token_files.layout import TokenOptions
+from tokenstream.formats.tokens.columns import Delimiter
 from tokenstream.storage import urls
 
 Url = str | os.PathLike[str]
@@ -28,7 +34,11 @@ _TOKEN_OPTIONS: dict[str, object] = {
     "codebook_offsets": 0,
     "batch_axis": None,
     "exclude": frozenset(),
+    "dtype": None,
+    "delimiter_id": None,
+    "mask_url": (),
 }
+OF_TOKEN_FILES = ("field", "mask_field", "dtype", "delimiter_id", "mask_url")
 _log = logging.getLogger("tokenstream")
 
 
@@ -66,7 +76,18 @@ class SourceSpec:
     codebook_offsets: int | tuple[int, ...]
     batch_axis: bool | None
     exclude: frozenset[str] | str  # keys, or the URL of a file of them
+    dtype: str | None
+    delimiter_id: int | None
+    delimiter_first: bool
+    mask_url: tuple[str, ...]
     storage_options: dict[str, Any]
+
+    @property
+    def tokens(self) -> TokenOptions:
+        delimiter = None
+        if self.delimiter_id is not None:
+            delimiter = Delimiter(self.delimiter_id, self.delimiter_first)
+        return TokenOptions(self.dtype, delimiter, self.mask_url, self.field, self.mask_field)
 
     def selects_as(self, other: "SourceSpec") -> bool:
         """Whether both are the same samples of the same shards."""
@@ -93,7 +114,8 @@ class Source:
     """Where some samples are, with the options that belong to them alone.
 
     Args:
-        url: A folder or prefix, a file, a glob, a brace pattern, or a list of them.
+        url: A folder or prefix, a file, a glob, a brace pattern, or a list of them. They hold
+            shards, or the token files of Megatron, llm.c, nanoGPT, Dolma, datatrove or `datasets`.
         name: What `batch.sources` and summaries call it. By default, its URL.
         field: The array that holds the tokens. Needed only where there is more than one.
         mask_field: The array that holds the loss mask, where samples have it. None ignores masks.
@@ -108,6 +130,10 @@ class Source:
         batch_axis: Whether the first axis counts documents. By default it does in token files.
         exclude: Keys of samples that become padding, or a file with one on each line. Every other
             token stays where it was, so it may be added to a saved run.
+        dtype: The type of the ids in a token file that does not state it, such as "uint16".
+        delimiter_id: The id that a token file has at the end of each document.
+        delimiter_first: It begins each document instead. In llm.c's files it always does.
+        mask_url: Files of loss masks, one for each token file, in the same order.
     """
 
     def __init__(
@@ -126,6 +152,10 @@ class Source:
         codebook_offsets: int | Sequence[int] = 0,
         batch_axis: bool | None = None,
         exclude: Iterable[str] | Url | None = None,
+        dtype: DTypeLike | None = None,
+        delimiter_id: int | None = None,
+        delimiter_first: bool = False,
+        mask_url: Location | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         source_urls = location_urls(url)
@@ -135,6 +165,10 @@ class Source:
         offsets = _offsets(codebook_offsets)
         if offsets and codebooks is None:
             raise ValueError("codebook_offsets needs codebooks='interleave' or codebooks='stack'")
+        if delimiter_first and delimiter_id is None:
+            raise ValueError("delimiter_first needs delimiter_id")
+        if mask_url is not None and mask_field != "loss_mask":
+            raise ValueError("Give mask_url or mask_field, not both")
         self._spec = SourceSpec(
             urls=source_urls,
             name=self.name,
@@ -149,6 +183,10 @@ class Source:
             codebook_offsets=offsets,
             batch_axis=batch_axis,
             exclude=_keys(exclude),
+            dtype=None if dtype is None else _integer_type(dtype),
+            delimiter_id=None if delimiter_id is None else token_id(delimiter_id, "delimiter_id"),
+            delimiter_first=bool(delimiter_first),
+            mask_url=() if mask_url is None else location_urls(mask_url),
             storage_options=dict(storage_options or {}),
         )
 
@@ -198,6 +236,13 @@ def _keys(exclude: Iterable[str] | Url | None) -> frozenset[str] | str:
         if not isinstance(key, str):
             raise TypeError(f"exclude takes keys as text, or a file of them, not {key!r:.60}")
     return keys
+
+
+def _integer_type(dtype: DTypeLike) -> str:
+    with suppress(TypeError, ValueError, SyntaxError):
+        if (found := np.dtype(dtype)).kind in "iu":
+            return found.str
+    raise ValueError(f"dtype must be a NumPy integer type such as 'uint16', not {dtype!r:.60}")
 
 
 def _label(source_urls: Sequence[str]) -> str:

@@ -7,7 +7,18 @@ import typer
 
 from tokenstream import kernels
 from tokenstream.arguments import format_size
-from tokenstream.cli.options import Quiet, StorageOptions, storage_options
+from tokenstream.cli.options import (
+    DelimiterFirst,
+    DelimiterId,
+    Dtype,
+    Field,
+    MaskField,
+    MaskUrl,
+    Quiet,
+    StorageOptions,
+    storage_options,
+    token_options,
+)
 from tokenstream.runtime.progress import progress_bar
 
 
@@ -17,7 +28,12 @@ def bench(
     batch_size: Annotated[int, typer.Option(min=1, help="Rows in a batch.")] = 8,
     packing: Annotated[str, typer.Option(help="auto, concat, best_fit or prepacked.")] = "auto",
     overlong: Annotated[str, typer.Option(help="auto, split, truncate, drop or error.")] = "auto",
-    field: Annotated[str | None, typer.Option(help="The array that holds the tokens.")] = None,
+    field: Field = None,
+    mask_field: MaskField = "loss_mask",
+    dtype: Dtype = None,
+    delimiter_id: DelimiterId = None,
+    delimiter_first: DelimiterFirst = False,
+    mask_url: MaskUrl = None,
     num_workers: Annotated[int, typer.Option(min=0, help="DataLoader worker processes.")] = 0,
     seconds: Annotated[float, typer.Option(min=0, help="Stop after this long, at most.")] = 30,
     quiet: Quiet = False,
@@ -28,7 +44,8 @@ def bench(
 
     began = time.perf_counter()
     policies: dict[str, Any] = {"packing": packing, "overlong": overlong}
-    source = Source(url, field=field, storage_options=storage_options(options))
+    reading = token_options(field, mask_field, dtype, delimiter_id, delimiter_first, mask_url)
+    source = Source(url, **reading, storage_options=storage_options(options))
     loader = DataLoader(
         PackedDataset(source, seq_len=seq_len, batch_size=batch_size, **policies),
         num_workers=num_workers,

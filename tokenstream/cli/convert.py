@@ -23,9 +23,12 @@ def convert(
     one_frame: Annotated[
         bool, Option("--one-frame", help="One zstd frame a shard, for one-shot readers.")
     ] = False,
-    field: Annotated[
-        str | None, Option(metavar="NAME", help="The array that holds the tokens.")
-    ] = None,
+    field: options.Field = None,
+    mask_field: options.MaskField = "loss_mask",
+    dtype: options.Dtype = None,
+    delimiter_id: options.DelimiterId = None,
+    delimiter_first: options.DelimiterFirst = False,
+    mask_url: options.MaskUrl = None,
     seq_len: Annotated[int | None, Option(metavar="N", help="Tokens in a packed row.")] = None,
     eos_id: Annotated[int | None, Option(metavar="N", help="The id that ends a document.")] = None,
     shuffle: Annotated[bool, Option("--shuffle", help="Store samples in a random order.")] = False,
@@ -50,8 +53,11 @@ def convert(
     import tokenstream as ts
 
     choices: dict[str, Any] = {"layout": layout, "format": format}
+    reading = options.token_options(
+        field, mask_field, dtype, delimiter_id, delimiter_first, mask_url
+    )
     report = ts.convert(
-        ts.Source(sources, field=field),
+        ts.Source(sources, **reading),
         out,
         one_frame=one_frame,
         seq_len=seq_len,

@@ -4,7 +4,20 @@ from typing import Annotated
 
 import typer
 
-from tokenstream.cli.options import Cluster, Quiet, StorageOptions, Workers, storage_options
+from tokenstream.cli.options import (
+    Cluster,
+    DelimiterFirst,
+    DelimiterId,
+    Dtype,
+    Field,
+    MaskField,
+    MaskUrl,
+    Quiet,
+    StorageOptions,
+    Workers,
+    storage_options,
+    token_options,
+)
 from tokenstream.errors import printable
 
 
@@ -15,16 +28,23 @@ def index(
     out: Annotated[
         str | None, typer.Option(metavar="URL", help="Store the index here, not beside the shards.")
     ] = None,
+    field: Field = None,
+    mask_field: MaskField = "loss_mask",
+    dtype: Dtype = None,
+    delimiter_id: DelimiterId = None,
+    delimiter_first: DelimiterFirst = False,
+    mask_url: MaskUrl = None,
     workers: Workers = None,
     cluster: Cluster = None,
     quiet: Quiet = False,
     options: StorageOptions = None,
 ) -> None:
-    """Index shards that others wrote. Only new shards are scanned."""
+    """Index shards or token files that others wrote. Only new ones are scanned."""
     import tokenstream as ts
 
+    reading = token_options(field, mask_field, dtype, delimiter_id, delimiter_first, mask_url)
     report = ts.index(
-        url,
+        ts.Source(url, **reading),
         out=out,
         workers=workers,
         cluster=cluster,

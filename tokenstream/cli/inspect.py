@@ -4,12 +4,23 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from tokenstream.arguments import format_size
-from tokenstream.cli.options import Quiet, StorageOptions, storage_options
+from tokenstream.cli.options import (
+    DelimiterFirst,
+    DelimiterId,
+    Dtype,
+    Field,
+    MaskField,
+    MaskUrl,
+    Quiet,
+    StorageOptions,
+    storage_options,
+    token_options,
+)
 from tokenstream.errors import printable
 
 if TYPE_CHECKING:
@@ -29,9 +40,12 @@ def inspect(
     tokenizer: Annotated[
         str | None, Option(metavar="NAME", help="Decode with a Hugging Face tokenizer, or 'bytes'.")
     ] = None,
-    field: Annotated[
-        str | None, Option(metavar="NAME", help="The array that holds the tokens.")
-    ] = None,
+    field: Field = None,
+    mask_field: MaskField = "loss_mask",
+    dtype: Dtype = None,
+    delimiter_id: DelimiterId = None,
+    delimiter_first: DelimiterFirst = False,
+    mask_url: MaskUrl = None,
     codebooks: Annotated[
         str | None, Option(metavar="interleave|stack", help="How --seq-len packs (K, T) arrays.")
     ] = None,
@@ -44,7 +58,8 @@ def inspect(
     import tokenstream as ts
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns about models we never load.
-    choices: dict[str, Any] = {"field": field, "codebooks": codebooks}
+    choices = token_options(field, mask_field, dtype, delimiter_id, delimiter_first, mask_url)
+    choices["codebooks"] = codebooks
     found = ts.inspect(
         ts.Source(sources, **choices),
         seq_len=seq_len,
@@ -86,7 +101,7 @@ def _lines(found: "Inspection") -> Iterator[tuple[str, str]]:
         yield way, f"{plan['rows']:,} rows, {plan['padding']:.2%} padding{overlong}"
     for example in found.examples:
         sizes = [f"{name} {format_size(size)}" for name, size in example["members"].items()]
-        yield "example", f"{example['key']} ({_listed(sizes)})"
+        yield "example", example["key"] + (f" ({_listed(sizes)})" if sizes else "")
         yield "", _listed([f"{name}={value!r:.80}" for name, value in example["meta"].items()])
         if "ids" in example:
             yield "", f"shape {tuple(example['shape'])}, from {example['ids']}"

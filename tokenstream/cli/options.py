@@ -25,6 +25,23 @@ StorageOptions = Annotated[
         help="An fsspec option, such as anon=true or endpoint_url=URL. Repeat it for more.",
     ),
 ]
+Dtype = Annotated[
+    str | None,
+    typer.Option(metavar="TYPE", help="Of the ids in token files that do not state it: uint16..."),
+]
+DelimiterId = Annotated[
+    int | None, typer.Option(metavar="N", help="The id that ends each document in token files.")
+]
+DelimiterFirst = Annotated[
+    bool, typer.Option("--delimiter-first", help="The delimiter begins each document instead.")
+]
+MaskUrl = Annotated[
+    str | None, typer.Option(metavar="URL", help="Files of loss masks, one for each token file.")
+]
+MaskField = Annotated[
+    str, typer.Option(metavar="NAME", help="The array or column of loss masks, or 'none'.")
+]
+Field = Annotated[str | None, typer.Option(metavar="NAME", help="The array that holds the tokens.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing output.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 
@@ -32,6 +49,25 @@ Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 _ALWAYS_TEXT = {"key", "secret", "token", "username", "password"}
 
 _log = logging.getLogger("tokenstream")
+
+
+def token_options(
+    field: str | None,
+    mask_field: str,
+    dtype: str | None,
+    delimiter_id: int | None,
+    delimiter_first: bool,
+    mask_url: str | None,
+) -> dict[str, Any]:
+    """A Source's arguments."""
+    return {
+        "field": field,
+        "mask_field": None if mask_field.lower() == "none" else mask_field,
+        "dtype": dtype,
+        "delimiter_id": delimiter_id,
+        "delimiter_first": delimiter_first,
+        "mask_url": mask_url,
+    }
 
 
 def storage_options(pairs: list[str] | None) -> dict[str, Any] | None:

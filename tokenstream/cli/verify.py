@@ -5,7 +5,20 @@ from typing import Annotated
 import typer
 
 from tokenstream.arguments import format_size
-from tokenstream.cli.options import Cluster, Quiet, StorageOptions, Workers, storage_options
+from tokenstream.cli.options import (
+    Cluster,
+    DelimiterFirst,
+    DelimiterId,
+    Dtype,
+    Field,
+    MaskField,
+    MaskUrl,
+    Quiet,
+    StorageOptions,
+    Workers,
+    storage_options,
+    token_options,
+)
 from tokenstream.errors import printable
 
 
@@ -16,6 +29,12 @@ def verify(
     checksums_only: Annotated[
         bool, typer.Option("--checksums-only", help="Quicker: do not parse indexed samples.")
     ] = False,
+    field: Field = None,
+    mask_field: MaskField = "loss_mask",
+    dtype: Dtype = None,
+    delimiter_id: DelimiterId = None,
+    delimiter_first: DelimiterFirst = False,
+    mask_url: MaskUrl = None,
     workers: Workers = None,
     cluster: Cluster = None,
     quiet: Quiet = False,
@@ -25,8 +44,9 @@ def verify(
     import tokenstream as ts
     from tokenstream.catalog.videos import describe_repeats
 
+    reading = token_options(field, mask_field, dtype, delimiter_id, delimiter_first, mask_url)
     report = ts.verify(
-        sources,
+        ts.Source(sources, **reading),
         checksums_only=checksums_only,
         workers=workers,
         cluster=cluster,

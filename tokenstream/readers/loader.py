@@ -110,7 +110,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def rows_at(self, row: int, count: int = 1) -> list[list[dict[str, Any]]]:
         """For rows of this epoch's stream, their pieces of documents: each one's `source`, `key`,
-        `start` within its document, and `length`. It reads only indexes, and moves nothing.
+        `start` within its document, and `length`. It moves nothing.
         """
         self._reader.ranks(need_rank=False)
         stream, first = self._reader.stream, whole_number(row, "row")

@@ -150,7 +150,11 @@ class Reader(Generic[T]):
     def refresh(self, epoch: int) -> None:
         """From `epoch` on, take in the shards that have arrived since the sources were listed."""
         snapshots = [snapshot and snapshot.refreshed() for snapshot in self.stream.snapshots]
-        self._use(self.stream.restarted_at(epoch).with_snapshots(snapshots))
+        pairs = zip(snapshots, self.stream.snapshots, strict=True)
+        is_appended = any(new and old and new.extends(old) for new, old in pairs)
+        self._use(
+            self.stream.restarted_at(epoch, for_appended=is_appended).with_snapshots(snapshots)
+        )
         self._agreement.reopen()
 
     def stats(self) -> dict[str, float]:

@@ -11,10 +11,11 @@ import numpy as np
 
 from tokenstream.arguments import seed_if, whole_number
 from tokenstream.catalog.catalog import Run
+from tokenstream.catalog.containers import FetchedRun
 from tokenstream.catalog.listing import Shard, list_source
-from tokenstream.catalog.runs import SKIPPABLE, FetchedRun, RunReader
+from tokenstream.catalog.runs import RunReader
 from tokenstream.catalog.scanning import SampleStream
-from tokenstream.catalog.skipping import DEFAULT_MAX_SKIPPED, SkipPolicy
+from tokenstream.catalog.skipping import DEFAULT_MAX_SKIPPED, SKIPPABLE, SkipPolicy
 from tokenstream.catalog.source import Location, Source, source_spec
 from tokenstream.formats.bf16 import arrays as bf16_arrays
 from tokenstream.formats.bf16.container import Profile

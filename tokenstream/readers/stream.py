@@ -70,7 +70,7 @@ class Stream(ABC, Generic[T]):
         check_identity(state.identity, self.identity())
         return self.ordered_as(state), state.position
 
-    def restarted_at(self, epoch: int) -> Stream[T]:
+    def restarted_at(self, epoch: int, *, for_appended: bool) -> Stream[T]:
         """An equal stream from that epoch on, in which new shards change nothing before it."""
         return self
 

@@ -1,5 +1,6 @@
 """The one door through which tokenstream reads and writes URLs."""
 
+import copy
 import io
 import math
 from collections.abc import Callable, Generator, Mapping
@@ -44,6 +45,12 @@ class Storage:
         self.counters = counters or Counters()
         self.cache = Cache()
         self._remote = Remote(storage_options or {}, self.counters, retry_seconds)
+
+    def without_cache(self) -> "Storage":
+        """For bytes that are read only once, or must come from where they are stored."""
+        other = copy.copy(self)
+        other.cache = Cache(is_on=False)
+        return other
 
     def withhold_options(self, url: str) -> None:
         """Send no headers or keys from the options to the server of `url`, which data named."""

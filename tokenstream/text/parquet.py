@@ -1,10 +1,10 @@
 """Records from Parquet."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from tokenstream.errors import DamagedError, DataError, require
+from tokenstream.formats.parquet import refuse_joined_files
 from tokenstream.formats.text import RECORD, VALUE_SIZE, too_long
 from tokenstream.text.records import (
     ANSWER_NAMES,
@@ -16,8 +16,6 @@ from tokenstream.text.records import (
 )
 
 _ROWS_AT_ONCE = 256
-_SEAM = b"PAR1PAR1"  # The end of one file, and the start of the next.
-_SEAM_WITHIN_BYTES = 1 << 24
 
 
 def read_parquet(
@@ -27,7 +25,7 @@ def read_parquet(
     arrow, parquet = require("pyarrow", "text"), require("pyarrow.parquet", "text")
     try:
         table = parquet.ParquetFile(file, buffer_size=1 << 22, page_checksum_verification=True)
-        _refuse_joined_files(file, table.metadata, label)
+        refuse_joined_files(file, table.metadata, label)
         names = table.schema_arrow.names
         find_columns(names, named)
         wanted = columns_in_use(names, [column_named(name, names) for name in also])
@@ -79,14 +77,3 @@ def _largest_mean_row(metadata: Any, wanted: list[str]) -> int:
         )
         largest = max(largest, size // max(group.num_rows, 1))
     return largest
-
-
-def _refuse_joined_files(file: IO[bytes], metadata: Any, label: str) -> None:
-    """With the last one's footer, pyarrow would read the first one's rows and no others."""
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    columns = (group.column(n) for group in groups for n in range(group.num_columns))
-    data_end = sum(column.total_compressed_size for column in columns)
-    spare = file.seek(0, os.SEEK_END) - data_end - metadata.serialized_size
-    file.seek(data_end)
-    if _SEAM in file.read(max(0, min(spare, _SEAM_WITHIN_BYTES))):
-        raise DataError(f"{label} is several Parquet files joined into one. Pass each by itself.")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenstream import kernels
-from tokenstream.catalog.runs import FetchedRun
+from tokenstream.catalog.containers import FetchedRun
 from tokenstream.errors import DataError
 from tokenstream.formats.index.table import Arrays, Integers, RunTable
 from tokenstream.kernels.twins.gather import NO_ID, SIGNED, Stored

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenstream.catalog.runs import FetchedRun
+from tokenstream.catalog.containers import FetchedRun
 from tokenstream.errors import DamagedError
 from tokenstream.formats.index.table import Arrays, Integers, RunTable
 from tokenstream.formats.samples.describe import load_field
@@ -141,7 +141,8 @@ class Copier(ABC, Generic[R]):
             if not (frames := self._frames(document, start, length)):
                 continue
             if member != arrays.member[document]:
-                member, array = arrays.member[document], self._load(run, arrays, document, block)
+                member = arrays.member[document]
+                array = load_array(run, self.field, arrays, document, block)
             lines = self._lines(array, document, items[document])
             values = np.ascontiguousarray(self._convert(lines[:, frames.start : frames.stop]))
             columns = (
@@ -154,14 +155,17 @@ class Copier(ABC, Generic[R]):
             stored = Stored(*np.array(columns, np.int64).reshape(-1, 1))
             yield moves[row : row + 1], values.reshape(-1).view(np.uint8), stored
 
-    def _load(self, run: FetchedRun, arrays: Arrays, row: int, block: memoryview) -> NDArray[Any]:
-        kind, shape = run.table.kinds[arrays.kind[row]], shape_of(run.table, arrays, row)
-        if kind.storage == "raw":
-            return np.ndarray(shape, kind.numpy_dtype, block, arrays.offset[row])
-        array = load_member_field(run, self.field, int(arrays.member[row]), block)
-        if array.shape != shape:
-            raise _not_as_indexed(run, self.field, int(arrays.member[row]))
-        return array
+
+def load_array(
+    run: FetchedRun, field: str, arrays: Arrays, row: int, block: memoryview
+) -> NDArray[Any]:
+    kind, shape = run.table.kinds[arrays.kind[row]], shape_of(run.table, arrays, row)
+    if kind.storage == "raw":
+        return np.ndarray(shape, kind.numpy_dtype, block, arrays.offset[row])
+    array = load_member_field(run, field, int(arrays.member[row]), block)
+    if array.shape != shape:
+        raise _not_as_indexed(run, field, int(arrays.member[row]))
+    return array
 
 
 def narrow(column: Integers) -> NDArray[Any]:

@@ -107,7 +107,8 @@ class _Counting(NamedTuple):
         codebooks = set(documents.codebooks.tolist() if spec.codebooks == "stack" else ())
         token_bytes = tokens * (max(codebooks, default=1) or 1) * self.bytes_per_token
         # A window's runs are all fetched at once, so even one that gives little has a floor.
-        selected = max(payload * min(count, table.sample_count) // table.sample_count, payload // 4)
+        samples = max(1, table.sample_count)
+        selected = max(payload * min(count, samples) // samples, payload // 4)
         memory = max(selected, token_bytes)
         narrow, stretches = None, []
         if spec.packing == "best_fit":
@@ -132,12 +133,14 @@ def count_source(
     if _manifest_suffices(catalog, spec):
         documents = catalog.run_column("samples")
         tokens = _field_values(catalog, spec.field) + documents * spec.added_tokens
-        counts = Counter(documents=int(documents.sum()))
+        counts = Counter(documents=_documents(catalog))
         token_bytes = tokens * _bytes_per_token(catalog, spec)
         memory = np.maximum(catalog.run_column("payload"), token_bytes)
         return SourceCounts(_runs(catalog, tokens, memory), None, counts)
     options = [spec.identity(), spec.seq_len, spec.skip_missing, keys_digest(catalog, spec)]
     options += planning if spec.packing == "best_fit" else []
+    # A token file's digest does not cover where its documents end.
+    options += [shard.entry["index"] for shard in catalog.shards if shard.token_file]
     key = digest([_CACHE_VERSION, position.VERSION, catalog.digest, *options])
     name = f"plans/{key}.npz"
 
@@ -150,9 +153,23 @@ def count_source(
 
 
 def keys_digest(catalog: Catalog, spec: TokenSpec) -> str | None:
-    """A lone file's key is its name, which the data's digest leaves out, and a filter may read."""
-    names = [urls.name(s.url) for s in catalog.shards if s.entry["container"] == "file"]
+    """Some keys hold their file's name, which the data's digest leaves out and a filter reads."""
+    named = (s for s in catalog.shards if s.token_file or s.entry["container"] == "file")
+    names = [urls.name(shard.url) for shard in named]
     return digest(names) if names and spec.filter.reads_keys else None
+
+
+def _documents(catalog: Catalog) -> int:
+    """0 where that is not known."""
+    total = 0
+    for shard in catalog.shards:
+        if not (shard.token_file and shard.is_outline):
+            total += sum(shard.entry["runs"]["samples"])
+        elif shard.token_file.ends:
+            total += shard.token_file.documents
+        else:
+            return 0
+    return total
 
 
 def _manifest_suffices(catalog: Catalog, spec: TokenSpec) -> bool:
@@ -162,11 +179,7 @@ def _manifest_suffices(catalog: Catalog, spec: TokenSpec) -> bool:
             summary and summary["flat"] and summary["samples"] == sum(samples)
         )
 
-    return (
-        (spec.packing, spec.overlong) == ("concat", "split")
-        and not (spec.filter or spec.codebooks)
-        and all(map(every_sample_is_one_document, catalog.shards))
-    )
+    return not spec.needs_lengths and all(map(every_sample_is_one_document, catalog.shards))
 
 
 def _from_indexes(
@@ -248,10 +261,11 @@ def _field_values(catalog: Catalog, field: str) -> Integers:
 
 
 def _runs(catalog: Catalog, tokens: Integers, memory: Integers) -> Runs:
-    in_order = np.array([shard.is_sequential for shard in catalog.shards], bool)
-    group = np.where(
-        in_order[catalog.run_shard], catalog.first_run[catalog.run_shard], np.arange(len(tokens))
-    )
+    group = np.arange(len(tokens))
+    for shard, first in zip(catalog.shards, catalog.first_run.tolist(), strict=False):
+        if shard.is_sequential:
+            own = shard.groups
+            group[first : first + len(own)] = first + own
     return Runs(tokens, memory, group)
 
 

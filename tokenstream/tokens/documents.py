@@ -43,7 +43,8 @@ def find_documents(
         lacking[arrays.sample] = False
         raise DataError(
             f"{label}: the sample {table.keys[lacking.argmax()]!r} has no array {spec.field!r} "
-            "of numbers. To pass over such samples, use Source(..., skip_missing=True)."
+            "of numbers, or a null for it. To pass over such samples, use "
+            "Source(..., skip_missing=True)."
         )
 
     count, axes = arrays.shape.shape

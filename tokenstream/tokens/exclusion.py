@@ -1,11 +1,14 @@
 """The keys that a source turns into padding."""
 
 import logging
+import string
 from contextlib import closing
 
 from tokenstream.catalog.catalog import Catalog
-from tokenstream.catalog.runs import SKIPPABLE, RunReader
+from tokenstream.catalog.runs import RunReader
+from tokenstream.catalog.skipping import SKIPPABLE
 from tokenstream.catalog.source import SourceSpec
+from tokenstream.catalog.token_files.views import as_read
 from tokenstream.errors import DataError
 from tokenstream.formats.text import read_text, split_lines
 from tokenstream.storage import Storage, urls
@@ -19,8 +22,8 @@ def excluded_keys(source: SourceSpec, storage: Storage, catalog: Catalog) -> fro
     keys = (
         _read_keys(storage, source.exclude) if isinstance(source.exclude, str) else source.exclude
     )
-    if keys and catalog.run_column("samples").sum() <= _MOST_SAMPLES_SEARCHED:
-        _warn_of_unknown(keys, source.name, storage, catalog)
+    if keys:
+        _warn_of_unknown(keys, source.name, storage, as_read(catalog, storage, whole=False))
     return keys
 
 
@@ -39,8 +42,16 @@ def _read_keys(storage: Storage, url: str) -> frozenset[str]:
 
 def _warn_of_unknown(keys: frozenset[str], name: str, storage: Storage, catalog: Catalog) -> None:
     unknown, reader = set(keys), RunReader(storage)
+    # An outline's documents are not known, only how their keys begin.
+    if prefixes := {
+        s.token_file.key_prefix for s in catalog.shards if s.token_file and s.is_outline
+    }:
+        unknown = {key for key in keys if key.rstrip(string.digits) not in prefixes}
+    shards = [shard for shard in catalog.shards if not shard.is_outline]
+    if not unknown or sum(sum(s.entry["runs"]["samples"]) for s in shards) > _MOST_SAMPLES_SEARCHED:
+        return
     try:
-        for shard in catalog.shards:
+        for shard in shards:
             for table in reader.tables(shard):
                 unknown.difference_update(table.keys)
             if not unknown:

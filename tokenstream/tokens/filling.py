@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenstream import kernels
-from tokenstream.catalog.runs import SKIPPABLE, FetchedRun
-from tokenstream.catalog.skipping import SkipPolicy
+from tokenstream.catalog.containers import FetchedRun
+from tokenstream.catalog.skipping import SKIPPABLE, SkipPolicy
 from tokenstream.errors import DamagedError, DataError
 from tokenstream.formats.index.table import Integers
 from tokenstream.kernels.twins.batch import STORED_PADDING
@@ -81,6 +81,7 @@ class _Filler:
         self._policy = policy
         self._row_lengths: dict[int, Integers] = {}  # by code: what a prepacked row states
         self._truncated: list[Integers] = []  # the places of documents that were cut short
+        self._excluded_rests: list[int] = []  # pieces of documents that began in another range
         self._whole = self._with_bos = self._with_eos = 0  # documents, as they are stored
 
         shape = (size, *source.token_shape)
@@ -140,6 +141,11 @@ class _Filler:
         if self._source.excluded_keys:
             excluded = run.indexed.excluded[moves[:, 1] - first]
             codes[moves[excluded, 0]] = EXCLUDED
+            self._excluded_rests += [
+                piece
+                for piece, code in moves[excluded, :2].tolist()
+                if run.indexed.tokens_before(code - first)
+            ]
             moves = moves[~excluded]
         try:
             if len(moves):
@@ -177,7 +183,9 @@ class _Filler:
     def _marks(self, pieces: Pieces, edges: Integers, codes: Integers) -> dict[str, Integers]:
         marks, seq_len = {}, self._source.spec.seq_len
         if self._source.excluded_keys:
-            marks["excluded_documents"] = edges[:-1][(pieces.start == 0) & (codes == EXCLUDED)]
+            begins = (pieces.start == 0) & (codes == EXCLUDED)
+            begins[self._excluded_rests] = False
+            marks["excluded_documents"] = edges[:-1][begins]
         if self._truncated and self._mask is not None:
             cut = np.sort(np.concatenate(self._truncated))
             untaught = [at for at in cut if not self._mask[at + 1 : at + seq_len].any()]

@@ -7,7 +7,8 @@ from functools import cached_property, partial
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenstream.catalog.runs import SKIPPABLE, RunReader
+from tokenstream.catalog.runs import RunReader
+from tokenstream.catalog.skipping import SKIPPABLE
 from tokenstream.formats.index.keys import Keys
 from tokenstream.formats.index.table import Integers, RunTable
 from tokenstream.plan.strata import window_blocks
@@ -62,6 +63,11 @@ class IndexedRun:
             each += _LOOKED_UP_BYTES
         return self.table.size + each * len(self.lengths)
 
+    def tokens_before(self, document: int) -> int:
+        """Those of its whole document, where it is only a piece."""
+        before = self.table.tokens_before
+        return 0 if before is None else before.item(self.samples.item(document))
+
     def key_of(self, document: int) -> str:
         return self.keys[self.samples.item(document)]
 
@@ -115,6 +121,16 @@ class RunIndexes:
         return self._runs.get(
             (source, run), lambda: self.index(source, run, self._table(source, run))
         )
+
+    def with_documents(self, source: TokenSource, part: Part) -> IndexedRun:
+        """Like `get`, but for an outline it reads the part, since only that tells its documents."""
+        indexed = self.get(source, part.run)
+        if not indexed.table.is_outline:
+            return indexed
+        blocks = indexed.blocks_of(part) if source.is_wide else indexed.blocks
+        run, reader = source.catalog.run(part.run), self.reader(source)
+        fetched = reader.fetch_part(run, indexed.table, blocks, blocks, salvage=self._skips)
+        return self.index(source, part.run, fetched.table)
 
     def index(self, source: TokenSource, run: int, table: RunTable) -> IndexedRun:
         kept = None

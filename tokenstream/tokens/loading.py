@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from tokenstream.catalog.blocks import BlockReader
 from tokenstream.catalog.catalog import Run
-from tokenstream.catalog.runs import SKIPPABLE, FetchedRun
-from tokenstream.catalog.skipping import SkipPolicy
+from tokenstream.catalog.containers import FetchedRun
+from tokenstream.catalog.skipping import SKIPPABLE, SkipPolicy
 from tokenstream.plan.dealing import Visit
 from tokenstream.plan.windows import Part
 from tokenstream.runtime.memory import Pool
@@ -28,7 +27,6 @@ class WindowLoader:
         self._policy = policy
         self._fetchers = fetchers
         self._pool = Pool()
-        self._block_readers: dict[int, BlockReader] = {}
         # Neighbouring lanes share a run, and so do the windows of a small source.
         self._whole_runs = SharedValues[FetchedRun](_RUNS_KEPT)
 
@@ -59,14 +57,13 @@ class WindowLoader:
 
     def _open_in_part(self, source: TokenSource, run: Run, part: Part) -> OpenRun:
         indexed = self.indexes.get(source, part.run)
-        if (key := id(source.storage)) not in self._block_readers:
-            runs = self.indexes.reader(source)
-            reader = BlockReader(source.storage, runs, salvage=self._policy.skips)
-            self._block_readers.setdefault(key, reader)
-        fetched = self._block_readers[key].open(run, indexed.table)
-        if not source.is_wide:
-            return OpenRun(fetched, indexed, indexed.blocks)
-        blocks = indexed.blocks_of(part)
-        # Whole windows are the same ranges in every pass, so the cache has them.
-        fetched.prefetch(blocks, indexed.window_around(blocks) if source.is_remote else blocks)
-        return OpenRun(fetched, indexed, blocks)
+        blocks = around = range(0)  # Of a huge run, each block is fetched when it is needed.
+        if source.is_wide:
+            blocks = indexed.blocks_of(part)
+            # Whole windows are the same ranges in every pass, so the cache has them.
+            around = indexed.window_around(blocks) if source.is_remote else blocks
+        reader, salvage = self.indexes.reader(source), self._policy.skips
+        fetched = reader.fetch_part(run, indexed.table, blocks, around, salvage=salvage)
+        if indexed.table.is_outline:
+            indexed = self.indexes.index(source, part.run, fetched.table)
+        return OpenRun(fetched, indexed, blocks if source.is_wide else indexed.blocks)

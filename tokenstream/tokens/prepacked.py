@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenstream.catalog.runs import FetchedRun
+from tokenstream.catalog.containers import FetchedRun
 from tokenstream.errors import DataError
 from tokenstream.formats import layouts
 from tokenstream.formats.index.table import Integers

@@ -14,6 +14,7 @@ from tokenstream.catalog import snapshots
 from tokenstream.catalog.catalog import Catalog
 from tokenstream.catalog.runs import RunReader
 from tokenstream.catalog.source import SourceSpec
+from tokenstream.catalog.token_files.views import as_read
 from tokenstream.errors import DataError, StateError
 from tokenstream.formats.bf16 import arrays as bf16_arrays
 from tokenstream.formats.index.table import HUGE_BLOCK
@@ -116,7 +117,7 @@ class TokenSource:
     def edition(self, edition: Edition) -> TokenSource:
         """This source as it was with fewer shards, or as it is planned for other rows."""
         if edition not in self._editions:
-            catalog = snapshots.earlier(self.catalog, self.storage, edition.data, edition.shards)
+            catalog = snapshots.earlier(self._listed, self.storage, edition.data, edition.shards)
             if catalog is None:
                 raise StateError(
                     f"The loader state is half way through {edition.shards} shards of {self.name} "
@@ -128,7 +129,7 @@ class TokenSource:
     def arrivals_since(self, earlier: TokenSource) -> TokenSource | None:
         """The shards that `earlier` did not have, if they hold any tokens."""
         known = {shard.url for shard in earlier.catalog.shards}
-        new = Catalog([s for s in self.catalog.shards if s.url not in known], growing=False)
+        new = Catalog([s for s in self._listed.shards if s.url not in known], growing=False)
         if not len(new.run_shard):
             return None
         edition = Edition(new.digest, len(new.shards), self.spec.seq_len)
@@ -176,7 +177,9 @@ class TokenSource:
         }
 
     def _plan_for(self, catalog: Catalog, spec: TokenSpec) -> None:
-        self.catalog = catalog
+        self._listed = catalog
+        whole = spec.needs_lengths or bool(spec.added_tokens)
+        self.catalog = catalog = as_read(catalog, self.storage, whole=whole)
         self.spec = spec
         self.is_remote = any(not urls.is_local(shard.url) for shard in catalog.shards)
         self.is_wide = self._order > 1 and self._seed is not None and not _is_coarse(catalog)
@@ -204,7 +207,7 @@ class TokenSource:
         if self._packing is not None:
             return max(strata.WINDOW_SIZE, self.memory // len(self._packing.rows))
         has_ranges = np.array([shard.has_ranges for shard in self.catalog.shards], bool)
-        sample = memory // self.catalog.run_column("samples")
+        sample = memory // np.maximum(self.catalog.run_column("samples"), 1)
         sample[sample > strata.LARGEST_WINDOW] = 0
         least = np.where(has_ranges[self.catalog.run_shard], sample, memory)
         return int(np.average(np.maximum(least, strata.WINDOW_SIZE), weights=memory))
@@ -252,7 +255,8 @@ def _is_coarse(catalog: Catalog) -> bool:
         payloads = shard.entry["runs"]["payload"]
         total += sum(payloads)
         if shard.is_sequential and len(payloads) > 1:
-            coarse += sum(payloads)
+            groups = shard.groups
+            coarse += int(np.array(payloads)[np.bincount(groups)[groups] > 1].sum())
         elif not shard.entry.get("sliced") and max(payloads, default=0) > HUGE_BLOCK:
             coarse += sum(payload for payload in payloads if payload > HUGE_BLOCK)
     return coarse > _MOST_COARSE_SHARE * total

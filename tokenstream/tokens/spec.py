@@ -12,6 +12,7 @@ from tokenstream.catalog.source import SourceSpec, SpecialId
 from tokenstream.errors import DataError
 from tokenstream.formats import layouts
 from tokenstream.formats.index.manifest import FieldSummary
+from tokenstream.formats.tokens.columns import MASK
 
 PACKINGS = ("auto", "concat", "best_fit", "prepacked")
 OVERLONG_POLICIES = ("auto", "split", "truncate", "drop", "error")
@@ -54,6 +55,12 @@ class TokenSpec:
     def added_tokens(self) -> int:
         return (self.bos_id is not None) + (self.eos_id is not None)
 
+    @property
+    def needs_lengths(self) -> bool:
+        """Whether the number of its rows depends on each document."""
+        is_plain = (self.packing, self.overlong) == ("concat", "split")
+        return not is_plain or bool(self.filter or self.codebooks)
+
     def identity(self) -> dict[str, Any]:
         """The options that change the stream, as plain data."""
         return {
@@ -74,7 +81,9 @@ class TokenSpec:
 def resolve(source: SourceSpec, catalog: Catalog, options: RowOptions) -> TokenSpec:
     fields = field_summaries(catalog)
     mask_field = source.mask_field
-    if mask_field == "loss_mask" and mask_field not in fields:
+    if mask_field and catalog.token_files:  # It chose the columns that became their mask.
+        mask_field = MASK
+    if mask_field == MASK and mask_field not in fields:
         mask_field = None
     field = source.field or find_token_field(source.name, catalog, [mask_field, *options.extras])
     for name in filter(None, (field, mask_field, *options.extras)):
@@ -175,7 +184,7 @@ def _special_id(
 ) -> int | None:
     for choice in (own, shared):
         if choice != "auto":
-            return choice
+            return None if _is_stored(choice, source, catalog) else choice
     if len(named := catalog.info_values(name)) > 1:
         raise DataError(
             f"The shards of {source.name} disagree on their {name}: {_names(named)}. "
@@ -189,6 +198,12 @@ def _special_id(
             f"id. Pass {name}= with the right one, or None."
         )
     return int(named[0]) + source.token_offset
+
+
+def _is_stored(special: int | None, source: SourceSpec, catalog: Catalog) -> bool:
+    """Whether it is the delimiter that lies between the documents already."""
+    stored = (shard.token_file and shard.token_file.delimiter for shard in catalog.shards)
+    return all(found and found.id + source.token_offset == special for found in stored)
 
 
 def _holds_integers(summaries: list[FieldSummary]) -> bool:

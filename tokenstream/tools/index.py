@@ -2,10 +2,10 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from tokenstream.catalog import bases, snapshots
 from tokenstream.catalog.catalog import (
     Catalog,
     Scanned,
+    Unscanned,
     cached_scan,
     check_repeats,
     keep_shard,
@@ -28,6 +29,10 @@ from tokenstream.catalog.listing import (
     read_manifest,
     shared_info,
 )
+from tokenstream.catalog.source import OF_TOKEN_FILES, Source, SourceSpec, source_spec
+from tokenstream.catalog.token_files.finding import list_with_token_files
+from tokenstream.catalog.token_files.layout import TokenFile
+from tokenstream.catalog.token_files.names import is_token_name
 from tokenstream.errors import DamagedError, DataError, ExistsError, NotFoundError
 from tokenstream.formats.index.manifest import (
     INDEX_FOLDER,
@@ -40,6 +45,9 @@ from tokenstream.runtime.processes import FanOut
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import FileInfo, Storage, expand, urls
 from tokenstream.writers.staging import stages_among
+
+# The folder that the shards' names are relative to, the shards, and whether they are all it has.
+_Found = tuple[str, Sequence[Unscanned], bool]
 
 _log = logging.getLogger("tokenstream")
 
@@ -54,7 +62,7 @@ class IndexReport:
 
 
 def index(
-    url: str | os.PathLike[str],
+    url: str | os.PathLike[str] | Source,
     *,
     out: str | os.PathLike[str] | None = None,
     workers: int | None = None,
@@ -66,11 +74,17 @@ def index(
     """Index the shards in a folder, or of a pattern, and store a manifest beside them or at `out`.
 
     Run it again when shards have arrived: it scans only those that are new or have changed.
+    Token files get checksums. Give a `Source` for their `dtype`, `delimiter_id` and the like,
+    which the manifest then holds.
     """
     fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
-    storage, url = Storage(storage_options), urls.normalize(url)
+    spec = source_spec(url, storage_options)
+    if len(spec.urls) > 1 or spec.filter:
+        raise ValueError("index takes one folder or pattern, with no `where` and no split.")
+    storage, url = Storage(spec.storage_options), spec.urls[0]
     _refuse_switching(storage, url)
-    base, files, is_folder = _find_files(storage, url)
+    base, files, is_folder = _find_token_files(storage, spec) or _find_files(storage, url)
+    spec.warn_of_unused("index", used=OF_TOKEN_FILES if isinstance(files[0], TokenFile) else ())
     target = base if out is None else urls.normalize(out)
     if out is None and not is_folder:
         raise ValueError(
@@ -89,8 +103,8 @@ def index(
     info = _inherited_info(storage, base, files)
     present = {file.url for file in storage.list(urls.join(target, INDEX_FOLDER))}
     known = {shard.url: shard for shard in manifest_shards(old, target)} if old else {}
-    entries: dict[FileInfo, ShardEntry] = {}
-    new: list[FileInfo] = []
+    entries: dict[Unscanned, ShardEntry] = {}
+    new: list[Unscanned] = []
     for file in files:
         shard = known.get(file.url)
         if shard and _describes(shard, file) and shard.index_file in present:
@@ -106,7 +120,7 @@ def index(
         entries[scanned.file] = _store(storage, target, scanned)
         keep_shard(scanned)  # An interrupted run continues from these.
 
-    named: list[ShardEntry] = [{**entries[f], "name": urls.relative(f.url, base)} for f in files]
+    named = [_named(entries[file], file, base) for file in files]
     manifest = Manifest(named, info | {"scanned": True})
     if target != base:
         manifest.info["base"] = urls.redact(base)
@@ -128,7 +142,7 @@ def index(
 
 def _refuse_switching(storage: Storage, url: str) -> None:
     """While a manifest names a stage, the shards beside it may be old, new or missing."""
-    is_folder = not _is_pattern(url) and not is_shard_name(urls.name(url))
+    is_folder = not (_is_pattern(url) or is_shard_name(urls.name(url)) or is_token_name(url))
     manifest = _readable_manifest(storage, url) if is_folder else None
     if manifest and stages_among(shard["name"] for shard in manifest.shards):
         raise DataError(
@@ -146,8 +160,33 @@ def _is_pattern(url: str) -> bool:
     return expand.is_glob(url) or expand.braces(url) != [url]
 
 
-def _find_files(storage: Storage, url: str) -> tuple[str, list[FileInfo], bool]:
-    """The folder that shard names are relative to, the shards, and whether they are all it has."""
+def _find_token_files(storage: Storage, spec: SourceSpec) -> _Found | None:
+    url, tokens = spec.urls[0], spec.tokens
+    old = None if _is_pattern(url) or is_token_name(url) else _readable_manifest(storage, url)
+    if old and not tokens.describes_arrays and not any("token_file" in e for e in old.shards):
+        return None
+    listing = list_with_token_files([url], storage, tokens, uses_manifests=False)
+    files = [item.token_file for item in listing.items if isinstance(item, Shard)]
+    if not (found := [replace(file, wants_sums=True) for file in files if file]):
+        return None
+    if others := [item for item in listing.items if isinstance(item, FileInfo)]:
+        raise DataError(
+            f"{urls.redact(others[0].url)} is no token file, as those beside it are. Restore or "
+            "remove it."
+        )
+    parts = [part for file in found for part in file.files]
+    if not listing.growing or _is_pattern(url):
+        return _common_folder(parts, url), found, False
+    for part in parts:
+        if not _is_inside(part.url, url):
+            raise ValueError(
+                f"{urls.redact(part.url)} is outside {urls.redact(url)}. Index a folder that holds "
+                "both the tokens and their masks, or give a pattern and out= (--out)."
+            )
+    return url, found, True
+
+
+def _find_files(storage: Storage, url: str) -> _Found:
     if not _is_pattern(url) and (files := list_folder(storage, url)):
         return url, files, True
     files = []
@@ -176,21 +215,22 @@ def _is_inside(url: str, folder: str) -> bool:
         return False
 
 
-def _inherited_info(storage: Storage, base: str, files: list[FileInfo]) -> dict[str, Any]:
+def _inherited_info(storage: Storage, base: str, files: Sequence[Unscanned]) -> dict[str, Any]:
     """An EOS id and the like, from the manifest of `base` or those of the data sets below it."""
     if (manifest := _readable_manifest(storage, base)) is not None:
         info = manifest.info
         return {name: info[name] for name in info if name not in ("base", "subset")}
-    folders = sorted({urls.parent(file.url) for file in files} - {base})
+    plain = [file for file in files if isinstance(file, FileInfo)]
+    folders = sorted({urls.parent(file.url) for file in plain} - {base})
     known: dict[str, Shard] = {}
     manifests = prefetch_map(partial(_readable_manifest, storage), folders, threads=8)
     for folder, inner in zip(folders, manifests, strict=True):
         if inner:
             known |= {shard.url: shard for shard in manifest_shards(inner, folder)}
-    return shared_info([known.get(file.url, file) for file in files], urls.redact(base))
+    return shared_info([known.get(file.url, file) for file in plain], urls.redact(base))
 
 
-def _check_complete(manifest: Manifest, base: str, files: list[FileInfo]) -> None:
+def _check_complete(manifest: Manifest, base: str, files: Sequence[Unscanned]) -> None:
     """A written data set's manifest is the only record of a shard that is lost or cut."""
     sizes = {file.url: file.size for file in files}
     for shard in manifest_shards(manifest, base):
@@ -201,8 +241,25 @@ def _check_complete(manifest: Manifest, base: str, files: list[FileInfo]) -> Non
             )
 
 
-def _describes(shard: Shard, file: FileInfo) -> bool:
+def _describes(shard: Shard, file: Unscanned) -> bool:
+    if isinstance(file, TokenFile) and (known := shard.token_file):
+        is_unchanged = known.files[0] == file.files[0]
+        loses_masks = len(known.columns) > len(file.columns)
+        if is_unchanged and (known.identity != file.identity or loses_masks):
+            raise DataError(
+                f"{file.label} was indexed with other options or partners. Give the same dtype, "
+                f"delimiter and masks again; or, to change them, remove {MANIFEST_NAME}."
+            )
+        return known == replace(file, wants_sums=False)
     return shard.entry["size"] == file.size and shard.entry["version"] in ("", file.version)
+
+
+def _named(entry: ShardEntry, file: Unscanned, base: str) -> ShardEntry:
+    name_of = partial(urls.relative, base=base)
+    named: ShardEntry = {**entry, "name": name_of(file.url)}
+    if isinstance(file, TokenFile):
+        named["token_file"] = file.stored(name_of)
+    return named
 
 
 def _store(storage: Storage, target: str, scanned: Scanned) -> ShardEntry:

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -16,8 +16,9 @@ from tokenstream.arguments import whole_number
 from tokenstream.catalog import videos
 from tokenstream.catalog.catalog import Catalog, Run, open_catalog
 from tokenstream.catalog.listing import Shard, unlisted_files
-from tokenstream.catalog.runs import RunReader, parse_table
-from tokenstream.catalog.source import Location, Source, SourceSpec, source_spec
+from tokenstream.catalog.runs import RunReader
+from tokenstream.catalog.source import OF_TOKEN_FILES, Location, Source, SourceSpec, source_spec
+from tokenstream.catalog.token_files.views import as_read
 from tokenstream.errors import DataError
 from tokenstream.formats.index.builder import shard_metadata, table_ranges
 from tokenstream.formats.index.table import RunTable
@@ -25,7 +26,7 @@ from tokenstream.runtime.progress import progress_bar
 from tokenstream.runtime.threads import prefetch_map
 from tokenstream.storage import Storage, urls
 from tokenstream.text.tokenizer import Tokenizer, load_tokenizer
-from tokenstream.tokens.copying import load_member_field
+from tokenstream.tokens.copying import load_array
 from tokenstream.tokens.source import TokenSource
 from tokenstream.tokens.spec import (
     RowOptions,
@@ -38,8 +39,7 @@ from tokenstream.tokens.spec import (
 _SHOWN_IDS = 16
 _DECODED_IDS = 200
 _USED_IN_A_PLAN = (
-    "field",
-    "mask_field",
+    *OF_TOKEN_FILES,
     "skip_missing",
     "eos_id",
     "bos_id",
@@ -66,7 +66,7 @@ class Inspection:
     lengths: dict[str, float]  # min, median, mean and max of the last axis of `field`
     histogram: list[dict[str, int]]  # how many samples have a length from `low` to `high`
     packing: dict[str, dict[str, float]]  # for each way to pack: rows, padding and overlong
-    info: dict[str, Any]  # tokenizer, eos_id, bos_id, codecs and sample_rate, where stored
+    info: dict[str, Any]  # tokenizer, eos_id, bos_id, codecs, sample_rate, format, checksums
     examples: list[dict[str, Any]]
     notes: list[str]  # why something above is missing, or is not what it seems
     repeated_videos: list[str] = dataclasses.field(default_factory=list)  # written more than once
@@ -92,17 +92,18 @@ def inspect(
     spec, count = source_spec(source, storage_options), whole_number(examples, "examples")
     seq_len = None if seq_len is None else whole_number(seq_len, "seq_len", 1)
     if seq_len is None:
-        spec.warn_of_unused("inspect without seq_len", used={"field", "mask_field"})
+        spec.warn_of_unused("inspect without seq_len", used=OF_TOKEN_FILES)
     else:
         spec.warn_of_unused("inspect", used=_USED_IN_A_PLAN)
     decoder = None if tokenizer is None else load_tokenizer(tokenizer)
     storage = Storage(spec.storage_options)
-    catalog, reader = open_catalog(spec.urls, storage, progress=progress), RunReader(storage)
+    listed = open_catalog(spec.urls, storage, tokens=spec.tokens, progress=progress)
+    catalog, reader = as_read(listed, storage, whole=True, progress=progress), RunReader(storage)
     notes: list[str] = []
     field = _token_field(spec, catalog, notes)
 
     def summarise(shard: Shard) -> _Summary:
-        return _Summary.of(shard, reader.index_file(shard), spec, field)
+        return _Summary.of(shard, reader, spec, field)
 
     total = _Summary()
     with progress_bar("Counting", len(catalog.shards), show=progress) as advance:
@@ -114,6 +115,9 @@ def inspect(
     summaries = field_summaries(catalog)
     stored = {name: catalog.info_values(name) for name in ("tokenizer", "eos_id", "bos_id")}
     info = {name: found[0] for name, found in stored.items() if len(found) == 1}
+    if files := catalog.token_files:
+        info["format"] = ", ".join(dict.fromkeys(file.format for file in files))
+        info["checksums"] = all("sums_at" in shard.entry for shard in listed.shards)
     return Inspection(
         shards=len(catalog.shards),
         size=sum(shard.entry["size"] for shard in catalog.shards),
@@ -136,7 +140,7 @@ def inspect(
         languages=dict(total.languages.most_common()),
         lengths=_statistics(total.lengths),
         histogram=_histogram(total.lengths),
-        packing=_packing(spec, storage, catalog, seq_len, notes) if seq_len and field else {},
+        packing=_packing(spec, storage, listed, seq_len, notes) if seq_len and field else {},
         info={name: value for name, value in info.items() if value is not None} | total.info,
         examples=list(islice(_examples(total.runs, reader, spec, field, decoder), count)),
         notes=notes,
@@ -160,13 +164,14 @@ class _Summary:
         self.video_starts: dict[str, list[videos.VideoStart]] = {}  # by shard
 
     @classmethod
-    def of(cls, shard: Shard, index_file: bytes, spec: SourceSpec, field: str | None) -> "_Summary":
+    def of(cls, shard: Shard, reader: RunReader, spec: SourceSpec, field: str | None) -> "_Summary":
         summary, label = cls(), urls.redact(shard.url)
-        tables = [
-            parse_table(Run(shard, number), index_file[start:end])
-            for number, (start, end) in enumerate(table_ranges(shard.entry))
-        ]
-        summary.video_starts[shard.url] = videos.video_starts(tables)
+        index_file, parse = reader.index_file(shard), reader.parse_table
+        ranges = enumerate(table_ranges(shard.entry))
+        tables: Iterable[RunTable] = (parse(Run(shard, n), index_file[a:b]) for n, (a, b) in ranges)
+        if not shard.token_file:  # One of those may have more tables than memory holds.
+            tables = list(tables)
+            summary.video_starts[shard.url] = videos.video_starts(tables)
         for number, table in enumerate(tables):
             if kept := _kept(table, spec, label):
                 summary.count(table, kept, field)
@@ -293,16 +298,16 @@ def _examples(
         fetched = reader.fetch(run)
         table = fetched.table
         arrays = table.arrays(field or "")
-        token_member = dict(zip(arrays.sample.tolist(), arrays.member.tolist(), strict=True))
+        rows = {sample: row for row, sample in enumerate(arrays.sample.tolist())}
         for sample in _kept(table, spec, fetched.label):
             example: dict[str, Any] = {
                 "key": table.keys[sample],
                 "members": {extension: size for extension, _, size in table.sample_members(sample)},
                 "meta": {name: _finite(value) for name, value in table.meta[sample].items()},
             }
-            if field and sample in token_member:
+            if field and sample in rows:
                 block = fetched.block(int(table.sample_block[sample]))
-                tokens = load_member_field(fetched, field, token_member[sample], block)
+                tokens = load_array(fetched, field, arrays, rows[sample], block)
                 ids = tokens.flat[:_DECODED_IDS].tolist()
                 example |= {"shape": list(tokens.shape), "ids": ids[:_SHOWN_IDS]}
                 if decoder is not None:

@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 from tokenstream.catalog import videos
 from tokenstream.catalog.audit import audit
 from tokenstream.catalog.catalog import cached_shard, suited_to
-from tokenstream.catalog.listing import Shard, list_source, stored_size, unlisted_files
+from tokenstream.catalog.listing import Shard, stored_size, unlisted_files
 from tokenstream.catalog.runs import RunReader
 from tokenstream.catalog.scanning import scan
-from tokenstream.catalog.source import Location, Source, source_spec
+from tokenstream.catalog.source import OF_TOKEN_FILES, Location, Source, source_spec
+from tokenstream.catalog.token_files.audit import audit_tokens
+from tokenstream.catalog.token_files.finding import list_with_token_files
 from tokenstream.errors import DamagedError, DataError, NotFoundError, VersionError
 from tokenstream.formats.index.manifest import digest
 from tokenstream.runtime.processes import FanOut
@@ -113,15 +115,21 @@ def verify(
     """
     fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
     spec = source_spec(source, storage_options)
-    spec.warn_of_unused("verify")
     if spec.filter:
         _log.warning("%s: verify reads every sample, whatever `where` or a split keeps.", spec.name)
     storage = Storage(spec.storage_options)
-    listed = list_source(spec.urls, storage).items
+    unopened: dict[str, str] = {}  # token files
+
+    def on_damage(error: Exception, url: str) -> None:
+        unopened[urls.redact(url)] = str(error)
+
+    listed = list_with_token_files(spec.urls, storage, spec.tokens, on_damage=on_damage).items
+    has_token_files = bool(unopened) or any(isinstance(i, Shard) and i.token_file for i in listed)
+    spec.warn_of_unused("verify", used=OF_TOKEN_FILES if has_token_files else ())
     unlisted = unlisted_files(spec.urls, storage, listed)
     # An index that lies elsewhere may be of a few shards of a large folder.
     is_elsewhere = any(isinstance(item, Shard) and "base" in item.info for item in listed)
-    to_read = listed if is_elsewhere else [*listed, *unlisted]
+    to_read = listed if is_elsewhere or has_token_files else [*listed, *unlisted]
     items = list({item.url: item for item in to_read}.values())
     size = sum(map(stored_size, items))
     journal = _Journal(storage, items, checksums_only)
@@ -142,19 +150,25 @@ def verify(
     journal.finish()
     judged = [(item, verdicts[number]) for number, item in enumerate(items)]
     return VerifyReport(
-        shards=len(items),
+        shards=len(items) + len(unopened),
         size=size,
         samples=sum(verdict.samples for verdict in verdicts.values()),
-        damaged={urls.redact(item.url): v.damage for item, v in judged if v.damage},
-        unindexed=sum(isinstance(item, FileInfo) and not v.damage for item, v in judged),
+        damaged={urls.redact(item.url): v.damage for item, v in judged if v.damage} | unopened,
+        unindexed=sum(_is_unindexed(item) and not v.damage for item, v in judged),
         unlisted=[urls.redact(file.url) for file in unlisted],
         repeated_videos=videos.repeated_videos(v.video_starts for v in verdicts.values()),
         unsupported=[urls.redact(item.url) for item, v in judged if v.is_unsupported],
     )
 
 
+def _is_unindexed(item: Shard | FileInfo) -> bool:
+    return isinstance(item, FileInfo) or item.is_outline
+
+
 def _verify(storage: Storage, checksums_only: bool, item: Shard | FileInfo) -> _Verdict:
     def attempt() -> _Verdict:
+        if isinstance(item, Shard) and item.token_file:
+            return _Verdict(audit_tokens(storage, item, checksums_only=checksums_only))
         if isinstance(item, Shard):
             return _indexed(storage, item, checksums_only)
         return _foreign(storage, item)

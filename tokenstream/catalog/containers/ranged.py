@@ -1,13 +1,16 @@
 """Shards whose runs are byte ranges of the file, and so can be read in any order."""
 
 from tokenstream.catalog.catalog import Run
-from tokenstream.catalog.containers.base import Check, Container, Extent
+from tokenstream.catalog.containers.base import FetchedRun
+from tokenstream.catalog.containers.blocks import BlockReader, PartlyFetchedRun
+from tokenstream.catalog.containers.members import Check, Extent, MemberContainer
 from tokenstream.formats import compression, limits
+from tokenstream.formats.index.table import RunTable
 from tokenstream.runtime.memory import Pool
 from tokenstream.storage import Storage
 
 
-class Ranged(Container):
+class Ranged(MemberContainer):
     """A plain tar, or a lone npz or npy file."""
 
     is_compressed = False
@@ -15,6 +18,17 @@ class Ranged(Container):
     def __init__(self, storage: Storage) -> None:
         super().__init__(storage)
         self._pool = Pool()
+        self._block_readers = {
+            salvage: BlockReader(storage, self, salvage=salvage) for salvage in (False, True)
+        }
+
+    def fetch_part(
+        self, run: Run, table: RunTable, blocks: range, around: range, *, salvage: bool
+    ) -> FetchedRun:
+        fetched = PartlyFetchedRun(run, table, self._block_readers[salvage])
+        if blocks:
+            fetched.prefetch(blocks, around)
+        return fetched
 
     def read_run(self, run: Run, check: Check) -> memoryview:
         return self._storage.read_view(

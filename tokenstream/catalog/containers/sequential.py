@@ -1,11 +1,12 @@
 """Runs of shards that can only be decompressed from their start: one large frame, or gzip."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from tokenstream.catalog.catalog import Run
-from tokenstream.catalog.containers.base import Check, Container, Extent
+from tokenstream.catalog.containers.members import Check, Extent, MemberContainer
 from tokenstream.catalog.listing import Shard
 from tokenstream.errors import DamagedError
 from tokenstream.formats import compression
@@ -29,25 +30,46 @@ class _PausedRead(NamedTuple):
     plain: ChunkReader
 
 
-class Sequential(Container):
+class Sequential(MemberContainer):
+    is_compressed = True
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(storage)
+        self._runs = RunsInOrder(storage, partial(_plain_bytes, storage))
+
+    def read_run(self, run: Run, check: Check) -> bytes:
+        return self._runs.checked(run, check)
+
+    def salvage_run(self, run: Run) -> bytes:
+        return self._runs.read(run)
+
+    def read_extent(self, run: Run, extent: Extent, check: Check, cache_key: str) -> bytes:
+        run_start, _ = run.byte_range
+        start = extent.block_start - run_start + extent.offset
+        data = self._runs.read(run)[start : start + extent.size]
+        check(data)
+        return data
+
+
+class RunsInOrder:
     """Reads on from where an earlier read of the shard stopped, and keeps the runs that it passes.
 
     The plan keeps such a shard's runs in order, so this is quick even where no cache has room.
     """
 
-    is_compressed = True
-
-    def __init__(self, storage: Storage) -> None:
-        super().__init__(storage)
+    def __init__(self, storage: Storage, plain_from: Callable[[Run], Iterator[bytes]]) -> None:
+        """`plain_from` gives a shard's plain bytes, from the first run of a group on."""
+        self._storage = storage
+        self._plain_from = plain_from
         self._lock = threading.Lock()
         self._shard_locks = [threading.Lock() for _ in range(64)]
         self._paused: list[_PausedRead] = []  # oldest first
         self._held: dict[str, bytes] = {}  # by checksum; oldest first
 
-    def read_run(self, run: Run, check: Check) -> bytes:
+    def checked(self, run: Run, check: Check) -> bytes:
         def attempt() -> bytes:
             try:
-                data = self._read(run)
+                data = self.read(run)
                 check(data)
             except DamagedError:
                 self._forget(run.shard)
@@ -56,17 +78,7 @@ class Sequential(Container):
 
         return refetch_on_damage(run.shard.url, attempt, tries=_TRIES)
 
-    def salvage_run(self, run: Run) -> bytes:
-        return self._read(run)
-
-    def read_extent(self, run: Run, extent: Extent, check: Check, cache_key: str) -> bytes:
-        run_start, _ = run.byte_range
-        start = extent.block_start - run_start + extent.offset
-        data = self._read(run)[start : start + extent.size]
-        check(data)
-        return data
-
-    def _read(self, run: Run) -> bytes:
+    def read(self, run: Run) -> bytes:
         """The run's plain bytes, unchecked."""
         if (data := self._kept(run.checksum)) is not None:
             return data
@@ -117,17 +129,22 @@ class Sequential(Container):
         return data
 
     def _resume(self, shard: Shard, number: int) -> _PausedRead:
-        """The paused read nearest before the run, or else a new one at the shard's start."""
+        """The paused read nearest before the run, or else a new one at the start of its group."""
+        first = int(shard.groups[number])
         with self._lock:
-            usable = [r for r in self._paused if r.url == shard.url and r.next_run <= number]
+            own = [read for read in self._paused if read.url == shard.url]
+            usable = [read for read in own if first <= read.next_run <= number]
             if usable:
                 nearest = max(usable, key=lambda read: read.next_run)
                 self._paused.remove(nearest)
                 return nearest
-        label = urls.redact(shard.url)
-        kind, chunks = compression.sniff(_chunks(self._storage, shard), label)
-        plain = compression.decompress_stream(chunks, kind, label)
-        return _PausedRead(shard.url, 0, ChunkReader(plain))
+        plain = self._plain_from(Run(shard, first))
+        return _PausedRead(shard.url, first, ChunkReader(plain))
+
+
+def _plain_bytes(storage: Storage, run: Run) -> Iterator[bytes]:
+    kind, chunks = compression.sniff(_chunks(storage, run.shard), run.label)
+    return compression.decompress_stream(chunks, kind, run.label)
 
 
 def _chunks(storage: Storage, shard: Shard) -> Iterator[bytes]:

@@ -1,8 +1,10 @@
 """A shard's index file, and the builder that cuts blocks into runs while it is written or scanned.
 
 The file is a magic number, a version, each run's table, then the shard's own metadata as JSON.
+That of a token file ends in the checksums of its files instead.
 """
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -41,6 +43,10 @@ def check_index(data: bytes, shard: ShardEntry, label: str) -> None:
 def shard_metadata(data: bytes, shard: ShardEntry) -> bytes:
     """The bytes of the shard's `manifest.json` member, if it has one."""
     return data[_HEADER_SIZE + sum(shard["runs"]["table_size"]) :]
+
+
+def encode_index(tables: Sequence[bytes], rest: bytes = b"") -> bytes:
+    return b"".join((_MAGIC, VERSION.to_bytes(4, "little"), *tables, rest))
 
 
 class IndexBuilder:
@@ -92,7 +98,7 @@ class IndexBuilder:
         self, name: str, size: int, container: str, metadata: bytes | None = None
     ) -> tuple[ShardEntry, bytes]:
         """The shard's entry in a manifest, and its index file."""
-        data = b"".join((_MAGIC, VERSION.to_bytes(4, "little"), *self._tables, metadata or b""))
+        data = encode_index(self._tables, metadata or b"")
         rows = self._fields.get(layouts.PACKED_IDS)
         packed = self._all_packed_json and rows is not None and rows["json"]
         entry = ShardEntry(

@@ -16,6 +16,20 @@ _LEAVES_FOLDER = re.compile(r"^/|^$|(^|/)\.\.(/|$)|://")
 # Python holds a file name's undecodable bytes as U+DC80 to U+DCFF. Other surrogates name nothing.
 _IN_NO_NAME = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 _CONTAINERS = ("tar", "zstd", "file", "stream")
+_TOKEN_CONTAINERS = ("flat", "decoded")
+_TOKEN_FORMATS = ("megatron", "llm.c", "bare", "npy", "dolma", "datatrove", "arrow", "parquet")
+_TOKEN_FILE_TYPES = {
+    "format": str,
+    "identity": str,
+    "files": list,
+    "columns": list,
+    "tokens": int,
+    "documents": int,
+    "sequences": int,
+    "ends": int,
+    "delimiter": list,
+    "unused": list,
+}
 _SHARD_TYPES = {
     "name": str,
     "size": int,
@@ -70,16 +84,19 @@ def check_manifest(body: dict[str, Any], what: str) -> None:
 def _check_shard(shard: Any, what: str) -> None:
     _check_types(shard, _SHARD_TYPES)
     name, container, runs = shard["name"], shard["container"], shard["runs"]
-    need(not _LEAVES_FOLDER.search(name), f"the name {name!r:.200} is not inside the folder")
-    need(not _IN_NO_NAME.search(name), f"no file can have the name {name!r:.200}")
-    need(container in _CONTAINERS, f"the container {container!r:.40} is unknown")
+    _check_name(name)
+    is_token_file = "token_file" in shard
+    known = _TOKEN_CONTAINERS if is_token_file else _CONTAINERS
+    need(container in known, f"the container {container!r:.40} is unknown")
     need(_CHECKSUM.fullmatch(shard["index"]), "'index' is not a checksum")
     need(0 <= shard["size"] < 1 << 63, "'size' is impossible")
-    _check_runs(runs, f"{what}: a run of {name!r}")
-    if runs["size"] and container != "stream":
+    _check_runs(runs, f"{what}: a run of {name!r}", least_size=int(not is_token_file))
+    if runs["size"] and container != "stream" and not is_token_file:
         need(sum(runs["size"]) == shard["size"], "the runs' sizes do not add up to the shard's")
     samples = sum(runs["samples"])
-    if container == "file":
+    if is_token_file:
+        _check_token_file(shard)
+    elif container == "file":
         need(samples == 1, "a lone file is not one sample")
     else:
         # Each sample has a tar header, and only frames hide how many bytes those take.
@@ -98,11 +115,56 @@ def _check_shard(shard: Any, what: str) -> None:
         )
 
 
-def _check_runs(runs: Any, what: str) -> None:
+def _check_name(name: str) -> None:
+    need(not _LEAVES_FOLDER.search(name), f"the name {name!r:.200} is not inside the folder")
+    need(not _IN_NO_NAME.search(name), f"no file can have the name {name!r:.200}")
+
+
+def _check_token_file(shard: Any) -> None:
+    _check_types(stated := shard["token_file"], _TOKEN_FILE_TYPES)
+    files, columns, restarts = stated["files"], stated["columns"], shard.get("restarts", [])
+    counts = [stated[name] for name in ("tokens", "documents", "sequences")]
+    counts += [shard.get("head", 0), shard.get("sums_at", 0)]
+    need(
+        stated["format"] in _TOKEN_FORMATS
+        and _CHECKSUM.fullmatch(stated["identity"])
+        and _are_counts(counts, len(counts), least=0)
+        and _are_rows(files, str, int, str)
+        and _are_rows(columns, str, str, str, int, int)
+        and _are_rows([stated["delimiter"] or [0, False]], int, bool)
+        and (not restarts or _are_rows(restarts, int, int, int))
+        and set(map(type, stated["unused"])) <= {str}
+        and files[0][:2] == [shard["name"], shard["size"]]
+        and 0 <= stated["ends"] < len(files)
+        and all(DTYPE.fullmatch(dtype) and dtype != "bf16" for _, _, dtype, _, _ in columns)
+        and all(0 <= file < len(files) and offset >= 0 for _, _, _, file, offset in columns)
+        and columns[0][2][1] in "iu"
+        and stated["tokens"] <= shard["size"],
+        "its token file is not described as it should be",
+    )
+    for name, size, _ in files:
+        _check_name(name)
+        need(0 <= size < 1 << 63, "a size is impossible")
+    firsts = [run for run, _, _ in restarts]
+    need(firsts == sorted(firsts) and firsts[:1] in ([], [0]), "its restarts are out of order")
+    summary = shard["fields"].get(columns[0][0])
+    need(type(summary) is dict and not shard["runs"]["table_at"], "its tokens are not a field")
+
+
+def _are_rows(rows: Any, *types: type) -> bool:
+    return (
+        type(rows) is list
+        and bool(rows)
+        and all(type(row) is list and tuple(map(type, row)) == types for row in rows)
+    )
+
+
+def _check_runs(runs: Any, what: str, least_size: int) -> None:
     _check_types(runs, _RUN_TYPES)
     count, checksums = len(runs["size"]), runs["checksum"]
     for name in ("size", "samples", "payload", "table_size"):
-        need(_are_counts(runs[name], count, least=1), f"{name!r} is not a count for each run")
+        least = least_size if name == "size" else 1
+        need(_are_counts(runs[name], count, least), f"{name!r} is not a count for each run")
     need(
         len(checksums) == count
         and set(map(type, checksums)) <= {str}

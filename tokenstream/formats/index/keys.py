@@ -21,6 +21,8 @@ class Keys:
 
     @classmethod
     def of(cls, table: RunTable) -> "Keys":
+        if table.numbered_keys:
+            return _NumberedKeys(*table.numbered_keys)
         text = table.keys_json
         quotes = np.flatnonzero(text == ord('"'))
         is_plain = (
@@ -47,6 +49,20 @@ class Keys:
         origin, at = self._starts.item(0), sample - self._first
         start, stop = self._starts.item(at), self._starts.item(at + 1) - len(_SEPARATOR)
         return str(self._text[start - origin : stop - origin], errors="surrogatepass")
+
+
+class _NumberedKeys(Keys):
+    def __init__(self, prefix: str, numbers: NDArray[Any], first: int = 0) -> None:
+        self._prefix = prefix
+        self._numbers = numbers
+        self._first = first
+
+    def between(self, first: int, stop: int) -> Keys:
+        numbers = self._numbers[first - self._first : stop - self._first]
+        return _NumberedKeys(self._prefix, numbers.copy(), first)
+
+    def __getitem__(self, sample: int) -> str:
+        return f"{self._prefix}{self._numbers.item(sample - self._first)}"
 
 
 def _narrow(starts: NDArray[Any]) -> NDArray[Any]:

@@ -42,6 +42,11 @@ class _LaterKeys(TypedDict, total=False):
 
     tail: str  # the checksum of the shard's bytes after its last block
     sliced: bool  # whether its huge blocks are stored in slices
+    # The rest are of token files.
+    token_file: dict[str, Any]  # its files and how they are read
+    head: int  # the tokens before its first delimiter, where that begins each document
+    restarts: list[list[int]]  # where a decoded one can be read from: (run, row group, row)
+    sums_at: int  # where its index file has checksums of its files, if it has
 
 
 class ShardEntry(_LaterKeys):
@@ -49,6 +54,7 @@ class ShardEntry(_LaterKeys):
     size: int
     # "tar": blocks are byte ranges. "zstd": blocks are frames. "file": a lone npz or npy.
     # "stream": compressed in a way that has to be read from the start.
+    # Of token files, "flat": blocks are ranges of arrays. "decoded": pyarrow gives the arrays.
     container: str
     index: str  # the checksum, and so the name, of its index file
     layout: str  # "packed_json" where each sample is a finished row; else ""
@@ -101,7 +107,7 @@ def digest(value: Any) -> str:
 
 def is_sequential(shard: ShardEntry) -> bool:
     """Whether the shard can only be read from its start. Its runs then tile its plain bytes."""
-    return shard["container"] == "stream"
+    return shard["container"] in ("stream", "decoded")
 
 
 def content_digest(shards: Iterable[ShardEntry]) -> str:
@@ -110,7 +116,10 @@ def content_digest(shards: Iterable[ShardEntry]) -> str:
     texts = []
     for shard in shards:
         mark = "s" if is_sequential(shard) else ""
-        texts.append(mark + "".join(shard["runs"]["checksum"]))
+        if "token_file" in shard:  # It has the same name with and without checksums.
+            texts.append("t" + shard["token_file"]["identity"])
+        else:
+            texts.append(mark + "".join(shard["runs"]["checksum"]))
     return checksum(" ".join(texts).encode())
 
 

@@ -52,20 +52,13 @@ class RunTable:
     It holds only its columns, as narrow as they were stored, until something is looked up.
     """
 
+    # In an outline, each block stands for documents that are only found when it is fetched.
+    is_outline = False
+    tokens_before: Integers | None = None  # Where samples are pieces: of each one's document.
+    numbered_keys: tuple[str, Integers] | None = None  # where each key is one prefix and a number
+
     def __init__(self, frame: bytes | memoryview, what: str) -> None:
-        try:
-            size = zstandard.frame_content_size(frame)
-        except zstandard.ZstdError:
-            size = -1
-        if size < 0:
-            raise DamagedError(f"{what} is damaged. Restore it from a copy.")
-        limits.INDEX.check(size, what)
-        try:
-            self._columns = kernels.table.read_columns(
-                compression.decompress_frame(frame, size, what)
-            )
-        except ValueError as fault:
-            raise damaged(f"{what} is damaged: {fault}", "Restore it from a copy.") from None
+        self._columns = read_columns(frame, what)
         self._what = what
         self.checksum = checksum(frame)
         try:
@@ -77,7 +70,7 @@ class RunTable:
             self._totals = checked_totals(self._columns, header, what)
             check_slices(self._columns, SLICE_SIZE)
         except Inconsistent as fault:
-            raise _inconsistent(what, fault) from None
+            raise inconsistent(what, fault) from None
         self._header, self.extensions, self.kinds = header, header.extensions, header.kinds
         self.member_extension = self._columns["member_extension"]
         self.member_offset = self._columns["member_offset"]  # in the sample's block
@@ -207,7 +200,7 @@ class RunTable:
     def _for_each_sample(self, values: Any, types: set[type], name: str) -> list[Any]:
         is_list = type(values) is list and len(values) == self.sample_count
         if not is_list or not set(map(type, values)) <= types:
-            raise _inconsistent(self._what, f"its {name} and its samples do not match")
+            raise inconsistent(self._what, f"its {name} and its samples do not match")
         return list(values)
 
     def _owners(self, counts: str) -> Integers:
@@ -218,11 +211,25 @@ class RunTable:
         try:
             return parse_json(self._columns[name].tobytes(), name)
         except Inconsistent as fault:
-            raise _inconsistent(self._what, fault) from None
+            raise inconsistent(self._what, fault) from None
 
     def _list(self, name: str) -> list[int]:
         values: list[int] = self._columns[name].tolist()
         return values
+
+
+def read_columns(frame: bytes | memoryview, what: str) -> dict[str, NDArray[Any]]:
+    try:
+        size = zstandard.frame_content_size(frame)
+    except zstandard.ZstdError:
+        size = -1
+    if size < 0:
+        raise DamagedError(f"{what} is damaged. Restore it from a copy.")
+    limits.INDEX.check(size, what)
+    try:
+        return kernels.table.read_columns(compression.decompress_frame(frame, size, what))
+    except ValueError as fault:
+        raise damaged(f"{what} is damaged: {fault}", "Restore it from a copy.") from None
 
 
 def check_table(table: RunTable, entry: ShardEntry, run_number: int, label: str) -> None:
@@ -246,7 +253,7 @@ def check_table(table: RunTable, entry: ShardEntry, run_number: int, label: str)
             _check_kind(table, kind, fields[kind.field])
     except Inconsistent as fault:
         cause = f"run {run_number} does not match the manifest, since {fault}"
-        raise _inconsistent(label, cause) from None
+        raise inconsistent(label, cause) from None
 
 
 def _check_kind(table: RunTable, kind: ArrayKind, summary: FieldSummary) -> None:
@@ -259,7 +266,7 @@ def _check_kind(table: RunTable, kind: ArrayKind, summary: FieldSummary) -> None
     need(not summary["flat"] or (shapes[:, :-1] == 1).all(), f"{kind.field!r} has another shape")
 
 
-def _inconsistent(what: str, fault: object) -> DamagedError:
+def inconsistent(what: str, fault: object) -> DamagedError:
     return damaged(
         f"{what} is inconsistent: {fault}",
         f"Restore the data set from a copy, or remove {MANIFEST_NAME} and run `tokenstream index`.",

@@ -22,7 +22,7 @@ from tokenstream.formats.samples.decode import (
     member_type,
 )
 
-_LONGEST_META_TEXT = 1024
+LONGEST_META_TEXT = 1024
 SAMPLE_PAYLOAD = 32  # what a sample costs in memory beyond its values
 
 
@@ -107,7 +107,7 @@ def scalar_meta(meta: dict[str, Any], *, every_text: bool = False) -> dict[str, 
         name: value
         for name, value in meta.items()
         if isinstance(value, (int, float))
-        or (isinstance(value, str) and (every_text or len(value) <= _LONGEST_META_TEXT))
+        or (isinstance(value, str) and (every_text or len(value) <= LONGEST_META_TEXT))
     }
 
 

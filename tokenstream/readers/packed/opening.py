@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenstream.catalog.snapshots import Snapshot
+from tokenstream.catalog.token_files.doubts import warn_of_held_out
 from tokenstream.readers.packed.options import PackedOptions
 from tokenstream.readers.packed.phases import Sources
 from tokenstream.readers.packed.stream import PackedStream
@@ -26,6 +27,7 @@ def open_stream(options: PackedOptions) -> PackedStream:
             Storage(spec.storage_options, counters=options.counters),
             name=spec.name,
             policy=options.policy,
+            tokens=spec.tokens,
         )
         for spec in options.data.sources
     ]
@@ -33,6 +35,8 @@ def open_stream(options: PackedOptions) -> PackedStream:
     stream = PackedStream(Sources(options, snapshots, order), options.lanes)
     for spec, snapshot in zip(options.data.sources, snapshots, strict=True):
         warn_of_unused(spec, snapshot.catalog, options.rows)
+        if snapshot.catalog.growing:
+            warn_of_held_out(spec.name, snapshot.catalog.token_files)
     if len(snapshots) > 1:
         _warn_of_tokenizers(options, snapshots)
         _report_shares(options, stream)

@@ -133,10 +133,9 @@ class PackedStream(Stream[PackedBatch]):
         start = steering.continuation(state, sources, self.identity())
         return PackedStream(sources, state.lanes, start), Position(start.epoch, 0)
 
-    def restarted_at(self, epoch: int) -> PackedStream:
-        # Written sets only gain shards, so an endless stream can go on through them unrepeated.
-        goes_on = self._is_endless and not any(s.catalog.growing for s in self.snapshots)
-        if self._start is None and not goes_on:
+    def restarted_at(self, epoch: int, *, for_appended: bool) -> PackedStream:
+        # An endless stream goes on through appended shards. With others it starts again, as in 0.1.
+        if self._start is None and not (self._is_endless and for_appended):
             stream = copy.copy(self)
             stream._tally = Tally(epoch, self._tokens_before(epoch))  # noqa: SLF001
             return stream
@@ -154,7 +153,7 @@ class PackedStream(Stream[PackedBatch]):
             {
                 "name": source.name,
                 "share": shares[number],
-                "documents": source.counts["documents"],
+                "documents": source.counts["documents"] or None,
                 "tokens": source.tokens,
                 "rows": source.rows,
                 "repeats": drawn[number] / source.rows,

@@ -1,4 +1,4 @@
-"""What any row of a stream holds, worked out from the indexes alone."""
+"""What any row of a stream holds, worked out from the indexes alone where there are any."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from tokenstream.plan.dealing import Dealer
 from tokenstream.plan.windows import Pieces
 from tokenstream.readers.packed.phases import Phase
-from tokenstream.tokens.indexes import RunIndexes
+from tokenstream.tokens.indexes import IndexedRun, RunIndexes
 from tokenstream.tokens.legs import Stop
 from tokenstream.tokens.route import Route
 
@@ -28,7 +28,7 @@ def trace_rows(
 
 
 def _trace(phase: Phase, rows: Any, indexes: RunIndexes) -> Iterator[list[dict[str, Any]]]:
-    dealer, arranged = Dealer(phase.mixer), dict[object, Pieces]()
+    dealer, arranged = Dealer(phase.mixer), dict[object, tuple[Pieces, list[IndexedRun]]]()
     routes = [Route(member.source, member.bookmark, indexes) for member in phase.members]
     for number, draw in zip(*dealer.deal(phase.first_row + rows), strict=True):
         source, lane = dealer.lane_of(int(number))
@@ -36,18 +36,18 @@ def _trace(phase: Phase, rows: Any, indexes: RunIndexes) -> Iterator[list[dict[s
         row: list[dict[str, Any]] = []
         for stop in routes[source].stops(lane, tokens):
             if stop.key not in arranged:
-                runs = [indexes.get(stop.source, part.run) for part in stop.visit.window.parts]
+                window = stop.visit.window
+                runs = [indexes.with_documents(stop.source, part) for part in window.parts]
                 lengths = [run.lengths for run in runs]
-                arranged[stop.key] = stop.visit.plan.arrange(stop.visit.window, lengths)
-            row += _pieces(stop, arranged[stop.key], indexes)
+                arranged[stop.key] = stop.visit.plan.arrange(window, lengths), runs
+            row += _pieces(stop, *arranged[stop.key])
         yield row
 
 
-def _pieces(stop: Stop, pieces: Pieces, indexes: RunIndexes) -> Iterator[dict[str, Any]]:
+def _pieces(stop: Stop, pieces: Pieces, runs: list[IndexedRun]) -> Iterator[dict[str, Any]]:
     source, visit, _ = stop
     ends = visit.origin + np.cumsum(pieces.length)
     starts = ends - pieces.length
-    runs = [indexes.get(source, part.run) for part in visit.window.parts]
     firsts = np.cumsum([0, *(len(run.lengths) for run in runs)])
     is_inside = (ends > visit.start) & (starts < visit.stop)
     for at in np.flatnonzero(is_inside & (pieces.document >= 0)).tolist():
@@ -58,6 +58,7 @@ def _pieces(stop: Stop, pieces: Pieces, indexes: RunIndexes) -> Iterator[dict[st
             yield {
                 "source": source.name,
                 "key": runs[part].key_of(document),
-                "start": int(pieces.start[at]) + low - int(starts[at]),
+                "start": int(pieces.start[at] + low - starts[at])
+                + runs[part].tokens_before(document),
                 "length": high - low,
             }

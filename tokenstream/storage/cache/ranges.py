@@ -43,14 +43,15 @@ class Usage(NamedTuple):
 class Cache:
     """Keys name content, so an entry is never stale. A full or read-only disk raises nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_on: bool = True) -> None:
+        self._is_on = is_on
         self._warned = False
 
     @property
     def limit(self) -> int:
         """In bytes. 0 when the cache is off."""
         text = os.environ.get("TOKENSTREAM_CACHE_SIZE", "").strip()
-        if text.lower() == "off":
+        if not self._is_on or text.lower() == "off":
             return 0
         return parse_size(text, "TOKENSTREAM_CACHE_SIZE") if text else DEFAULT_LIMIT
 

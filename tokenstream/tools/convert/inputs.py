@@ -8,9 +8,12 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from numpy.typing import NDArray
 
+from tokenstream.catalog.catalog import Run
 from tokenstream.catalog.filters import Filter
-from tokenstream.catalog.listing import Shard
+from tokenstream.catalog.listing import Shard, stored_size
+from tokenstream.catalog.runs import RunReader
 from tokenstream.catalog.scanning import SampleStream
+from tokenstream.catalog.token_files.documents import documents_of
 from tokenstream.errors import DataError
 from tokenstream.formats import layouts
 from tokenstream.formats.bf16.container import Profile
@@ -115,6 +118,13 @@ class Item(NamedTuple):
     file: Shard | FileInfo
     keeps: Filter
     reader: DocumentReader | None  # None gives the samples as they are
+    runs: range | None = None  # of a token file, which may be too large for one task
+
+    @property
+    def size(self) -> int:
+        if self.runs is None or not isinstance(self.file, Shard):
+            return stored_size(self.file)
+        return sum(self.file.entry["runs"]["payload"][self.runs.start : self.runs.stop])
 
 
 @dataclass(frozen=True)
@@ -126,6 +136,9 @@ class Stored:
     def records(self, storage: Storage, tally: Tally) -> Iterator[Record]:
         loose_keys = _LooseKeys()
         for item in self.items:
+            if item.runs is not None:
+                yield from _in_token_file(item, storage, tally)
+                continue
             for sample in self._samples(item, storage, loose_keys, tally):
                 tally.read += 1
                 if item.reader is None:
@@ -136,7 +149,7 @@ class Stored:
     def _samples(
         self, item: Item, storage: Storage, loose_keys: "_LooseKeys", tally: Tally
     ) -> Iterator[Sample]:
-        file, keeps, _ = item
+        file, keeps = item.file, item.keeps
         label = tally.label = urls.redact(file.url)
         entry = file.entry if isinstance(file, Shard) else None
         stream = SampleStream(storage, file.url, entry)
@@ -149,6 +162,20 @@ class Stored:
                 yield Sample(key, contents, label, entry is not None or bool(keeps))
         tally.with_metadata += stream.metadata is not None
         tally.metadata = stream.metadata if len(self.items) == 1 and not keeps else None
+
+
+def _in_token_file(item: Item, storage: Storage, tally: Tally) -> Iterator[Document]:
+    assert isinstance(item.file, Shard) and item.reader and item.runs
+    reader, label = RunReader(storage.without_cache()), urls.redact(item.file.url)
+    tally.label = label
+    for number in item.runs:
+        run = reader.fetch(Run(item.file, number))
+        keys, meta = run.table.keys, run.table.meta
+        kept = set(item.keeps.select(keys, meta, label))
+        tally.read += len(kept)
+        for sample, ids, mask in documents_of(run, kept, skips_nulls=item.reader.skip_missing):
+            mask = mask if item.reader.mask_field else None
+            yield Document(keys[sample], ids, mask, meta[sample], label)
 
 
 class _LooseKeys:

@@ -65,7 +65,8 @@ def convert(
             `batch_axis`.
         layout: "samples" copies every member as it is. "tokens" keeps each document's tokens, mask
             and metadata, as `ShardWriter.write_tokens` does. "codec" makes codec shards, and
-            "packed_json" packed rows of `seq_len`, 1,024 to a shard.
+            "packed_json" packed rows of `seq_len`, 1,024 to a shard. Token files have no
+            members, so for them "samples" means "tokens".
         format: By default "tar.zst"; or "tar" for packed rows.
         one_frame: One zstd frame for each shard, for readers that decompress in one shot.
         eos_id: Where the source is packed rows without lengths, the id that ends a document in
@@ -95,14 +96,16 @@ def convert(
         specs,
         storage,
         out,
-        as_documents=layout != "samples",
+        layout=layout,
         eos_id=eos_id,
         mingles=is_rearranged,
         progress=progress,
     )
-    job = Job(storage, out, suited_to([item.file for item in given.items], fan_out))
+    job = Job(
+        storage, out, suited_to(list({i.file.url: i.file for i in given.items}.values()), fan_out)
+    )
 
-    options = [layout, stored_as, one_frame, row_length, given.info, *given.readings[0]]
+    options = [given.layout, stored_as, one_frame, row_length, given.info, *given.readings[0]]
     # Named only when given, so that a job that an earlier release began is continued.
     if len(specs) > 1:
         options.append([[len(spec.urls) for spec in specs], given.readings])
@@ -118,7 +121,7 @@ def convert(
         with job.claiming(identity, overwrite=overwrite) as place:
             converter = Converter(
                 place=place,
-                layout=layout,
+                layout=given.layout,
                 format=stored_as,
                 one_frame=bool(one_frame),
                 shard_size=arrangement.largest_shard,
@@ -134,8 +137,8 @@ def convert(
                 job.folder.discard()
                 names = " and ".join(spec.name for spec in specs)
                 raise DataError(f"{names} gives no samples, so nothing was written.")
-            _warn_of_changes(outcome, layout)
-            info = _output_info(given, layout) | ({"shuffled": True} if shuffle else {})
+            _warn_of_changes(outcome, given.layout)
+            info = _output_info(given, given.layout) | ({"shuffled": True} if shuffle else {})
             job.finish(outcome.shards, info, note)
             return report
 

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tokenstream.catalog.catalog import Catalog, open_catalog
-from tokenstream.catalog.listing import Shard, list_source, shared_info, unlisted_files
+from tokenstream.catalog.listing import Shard, shared_info, unlisted_files
 from tokenstream.catalog.source import Location, Source, SourceSpec, Url, source_spec
+from tokenstream.catalog.token_files.finding import list_with_token_files
+from tokenstream.catalog.token_files.views import as_read
 from tokenstream.errors import DataError
 from tokenstream.formats import layouts
 from tokenstream.formats.bf16.container import Profile
@@ -17,6 +19,8 @@ from tokenstream.tools.convert.inputs import DocumentReader, Item
 
 Sources = Location | Source | Iterable[Url | Source]
 Files = Sequence[Shard | FileInfo]
+
+_RUNS_IN_AN_ITEM = 4
 
 _MIX = "To train on them together, keep them apart and read them as a Mix."
 
@@ -28,6 +32,7 @@ class Input(NamedTuple):
     info: dict[str, Any]  # what the manifests agree on
     prepacked: bool  # whether documents come from packed rows, and so have their EOS
     readings: list[list[Any]]  # each source's options, as plain data
+    layout: str
 
 
 def source_specs(source: Sources, storage_options: Mapping[str, Any] | None) -> list[SourceSpec]:
@@ -57,14 +62,16 @@ def open_input(
     storage: Storage,
     out: str,
     *,
-    as_documents: bool,
+    layout: str,
     eos_id: int | None,
     mingles: bool,
     progress: bool,
 ) -> Input:
     """`mingles` says that the output will not keep the input's shards apart."""
-    listed = [_list(spec, storage, out) for spec in specs]
+    listed = [_list(spec, storage, out, progress) for spec in specs]
     everything = [file for files in listed for file in files]
+    layout = _layout_for(everything, layout)
+    as_documents = layout != "samples"
     _check_tokenizers(everything, refuse=mingles)
     info = _joint_info(everything, specs[0].name, eos_id)
     items, readings, prepacked = [], [], {}
@@ -73,14 +80,15 @@ def open_input(
         if reader is None:
             _warn_of_unused(spec)
         else:
-            prepacked[reader.prepacked] = spec.name
-        items += [Item(file, spec.filter, reader) for file in files]
+            is_ended = _has_delimiters(spec.name, files, eos_id, layout)
+            prepacked[reader.prepacked or is_ended] = spec.name
+        items += [Item(file, spec.filter, reader, runs) for file in files for runs in _parts(file)]
         how = reader and [reader.field, reader.mask_field, reader.skip_missing, reader.batch_axis]
         readings.append([spec.filter.identity(), how])
     if len(prepacked) > 1:
         raise DataError(
-            f"{prepacked[True]} holds packed rows, whose documents have their EOS, and "
-            f"{prepacked[False]} does not, so one data set cannot hold both. {_MIX}"
+            f"{prepacked[True]} holds packed rows or delimiters, so its documents have their EOS, "
+            f"and {prepacked[False]} does not, so one data set cannot hold both. {_MIX}"
         )
     if not as_documents and len(fields := _stated(everything, "field").keys() - {None}) > 1:
         _log.warning(
@@ -88,13 +96,44 @@ def open_input(
             "name, choose the layout 'tokens', and give convert a list with a Source for each.",
             " and ".join(sorted(map(repr, fields))),
         )
-    return Input(items, info, True in prepacked, readings)
+    return Input(items, info, True in prepacked, readings, layout)
 
 
-def _list(spec: SourceSpec, storage: Storage, out: str) -> Files:
+def _layout_for(files: Files, layout: str) -> str:
+    """Token files have no members to copy, so their documents are their samples."""
+    kinds = {isinstance(file, Shard) and file.token_file is not None for file in files}
+    if layout == "samples" and len(kinds) > 1:
+        raise ValueError("To join token files and shards, choose the layout 'tokens' (--layout).")
+    return "tokens" if layout == "samples" and True in kinds else layout
+
+
+def _has_delimiters(name: str, files: Files, eos_id: int | None, layout: str) -> bool:
+    """Whether the output would add an EOS to documents that have one."""
+    tokens = [file.token_file for file in files if isinstance(file, Shard) and file.token_file]
+    stored = next((file.delimiter.id for file in tokens if file.delimiter), None)
+    if stored is not None and eos_id not in (None, stored):
+        raise ValueError(
+            f"The documents of {name} have the delimiter {stored} already. "
+            "Leave eos_id (--eos-id) out."
+        )
+    return stored is not None and (eos_id is not None or layout == "packed_json")
+
+
+def _parts(file: Shard | FileInfo) -> Sequence[range | None]:
+    if not (isinstance(file, Shard) and file.token_file):
+        return [None]
+    runs = range(len(file.entry["runs"]["size"]))
+    return [runs[first : first + _RUNS_IN_AN_ITEM] for first in runs[::_RUNS_IN_AN_ITEM]]
+
+
+def _list(spec: SourceSpec, storage: Storage, out: str, progress: bool) -> Files:
     _check_apart(spec.urls, out)
-    files = list_source(spec.urls, storage).items
+    files = list_with_token_files(spec.urls, storage, spec.tokens).items
     _check_apart([file.url for file in files], out)
+    if tokens := [file for file in files if isinstance(file, Shard) and file.token_file]:
+        outlines = Catalog(tokens, growing=False)
+        scanned = iter(as_read(outlines, storage, whole=True, progress=progress).shards)
+        files = [next(scanned) if isinstance(f, Shard) and f.token_file else f for f in files]
     if unlisted := unlisted_files(spec.urls, storage, files):
         _log.warning(
             "Leaving out %d shards that the manifest of %s does not list. "
@@ -196,7 +235,12 @@ def _reader(
             break
     reading = resolve(spec, catalog, RowOptions(1, eos_id=None, bos_id=None))
     prepacked = reading.packing == "prepacked"
-    kept = (reading.field, spec.mask_field, layouts.PACKED_LENGTHS if prepacked else None)
+    kept = (
+        reading.field,
+        reading.mask_field,
+        spec.mask_field,
+        layouts.PACKED_LENGTHS if prepacked else None,
+    )
     fields = field_summaries(catalog)
     if others := [name for name in fields if name not in kept and not fields[name][0]["json"]]:
         _log.warning("Converting %r, and leaving out the arrays %s.", reading.field, others)

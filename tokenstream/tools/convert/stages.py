@@ -10,11 +10,11 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from tokenstream.catalog.listing import Shard, stored_size
+from tokenstream.catalog.listing import Shard
 from tokenstream.errors import DamagedError
 from tokenstream.formats.index.manifest import ShardEntry, content_digest, digest
 from tokenstream.runtime.progress import progress_bar
-from tokenstream.storage import FileInfo, urls
+from tokenstream.storage import urls
 from tokenstream.tools import sorting
 from tokenstream.tools.convert import copies, shuffle
 from tokenstream.tools.convert.inputs import Item, Stored
@@ -65,24 +65,31 @@ def input_tasks(items: Sequence[Item], arrangement: Arrangement, *, packs: bool)
     groups: list[list[Item]] = []
     room = 0
     for item in items:
-        is_loose = urls.name(item.file.url).lower().endswith((".npz", ".npy"))
+        is_loose = item.runs is not None or urls.name(item.file.url).lower().endswith(
+            (".npz", ".npy")
+        )
         alone = not gathers_tars and not is_loose
         if alone or room <= 0 or len(groups[-1]) >= _TASK_FILES:
             groups.append([])
             room = 0 if alone else size
         groups[-1].append(item)
-        room -= stored_size(item.file)
+        room -= item.size
     return [
         Task(
             Stored(group),
-            digest([_identity(item.file) for item in group]),
-            sum(stored_size(item.file) for item in group),
+            digest([_identity(item) for item in group]),
+            sum(item.size for item in group),
         )
         for group in groups
     ]
 
 
-def _identity(file: Shard | FileInfo) -> list[object]:
+def _identity(item: Item) -> list[object]:
+    file = item.file
+    if isinstance(file, Shard) and item.runs is not None:
+        versions = [list(part[1:]) for part in file.token_file.files] if file.token_file else None
+        indexes = [each.entry["index"] for each in (file, *file.rest)]
+        return [urls.redact(file.url), versions, indexes, file.skips_head, item.runs.start]
     if isinstance(file, Shard):
         return [urls.redact(file.url), content_digest([file.entry])]
     return [urls.redact(file.url), file.size, file.version]

@@ -1,13 +1,16 @@
 """Fetching only some blocks of a run, or some slices of a huge block, each checked on its own."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 import xxhash
 
 from tokenstream.catalog.catalog import Run
-from tokenstream.catalog.runs import SKIPPABLE, FetchedRun, RunReader, Wanted, mismatch
+from tokenstream.catalog.containers.base import FetchedRun, Wanted, check_run, mismatch
+from tokenstream.catalog.containers.members import MemberContainer
+from tokenstream.catalog.skipping import SKIPPABLE
 from tokenstream.formats import compression, limits
 from tokenstream.formats.index.manifest import checksum
 from tokenstream.formats.index.table import HUGE_BLOCK, RunTable, StoredRange
@@ -25,16 +28,13 @@ class _Plain:
 class BlockReader:
     """For shards that are not sequential. Safe to share between threads."""
 
-    def __init__(self, storage: Storage, runs: RunReader, *, salvage: bool) -> None:
+    def __init__(self, storage: Storage, container: MemberContainer, *, salvage: bool) -> None:
         self._storage = storage
-        self._runs = runs
+        self._container = container
         self.salvages = salvage
         self._largest_block = limits.BLOCK.value()
         # A huge block without slices is decoded whole, and many windows need a part of it.
         self._huge = SharedValues[_Plain](_HUGE_BYTES_KEPT, lambda plain: len(plain.data))
-
-    def open(self, run: Run, table: RunTable) -> "PartlyFetchedRun":
-        return PartlyFetchedRun(run, table, self)
 
     def huge(self, run: Run, table: RunTable, frame: StoredRange) -> memoryview:
         def make() -> _Plain:
@@ -66,7 +66,8 @@ class BlockReader:
                 and not self.salvages
                 and not _is_known_tail(run, table, view[end - start :])
             ):
-                self._runs.fetch(run)  # Only the whole run's checksum covers these bytes.
+                # Only the whole run's checksum covers these bytes.
+                self._container.read_run(run, partial(check_run, run))
             return plain
 
         stop = run_end - run_start if is_last else end
@@ -92,13 +93,12 @@ class BlockReader:
     def _checked(self, run: Run, frame: StoredRange, stored: memoryview) -> memoryview:
         if frame.plain_size > self._largest_block:
             limits.BLOCK.check(frame.plain_size, f"A block of {run.label}")
-        container = self._runs.container_of(run.shard)
-        plain = container.plain_block(
+        plain = self._container.plain_block(
             stored[: frame.size], frame.plain_size, f"The shard {run.label}"
         )
         if xxhash.xxh3_64_intdigest(plain) != frame.checksum:
             start = run.byte_range[0] + frame.offset
-            raise mismatch(run, start, start + frame.size)
+            raise mismatch(run.label, start, start + frame.size)
         return plain
 
 
