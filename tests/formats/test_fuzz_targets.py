@@ -1,7 +1,9 @@
 import importlib
+import json
 
 import pytest
 
+import tokenstream as ts
 from fuzz.targets import NAMES
 
 
@@ -11,4 +13,15 @@ def test_each_fuzz_target_reads_its_seeds(tmp_path, name):
     results = [target.run(seed) for seed in target.seeds()]
     assert results and all(result is not None for result in results)
     if name in ("manifest", "table"):
-        assert {len(result) for result in results} == {5}, "a reader refused the seed"
+        readers = [4 if b"token_file" in seed else 5 for seed in target.seeds()]  # no SampleDataset
+        assert list(map(len, results)) == readers, "a reader refused the seed"
+
+
+def test_a_state_whose_lanes_are_passes_apart_is_refused_before_they_are_repacked(tmp_path):
+    target = importlib.import_module("fuzz.targets.state").Target(tmp_path)
+    saved = json.loads(target.seeds()[1])
+    notes = saved["options"]["shuffle"]["notes"]
+    notes["row"], notes["weights"] = 1 << 32, [3 << 62, 1 << 62]
+    notes["bookmarks"][1][6][0][2], saved["options"]["seq_len"] = 2, 65_536
+    with pytest.raises(ts.StateError, match="not a state"):
+        target.run(json.dumps(saved).encode())
