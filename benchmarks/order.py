@@ -14,7 +14,7 @@ from benchmarks.copies import link_copies
 from benchmarks.corpus import BATCH_SIZE, SEQ_LEN
 from benchmarks.isolation import Runner
 from benchmarks.report import Target, figure, hardware, print_table, print_targets
-from tokenstream import DataLoader, Mix, PackedDataset, ShardWriter
+from tokenstream import DataLoader, Mix, PackedDataset, ShardWriter, Source
 from tokenstream.readers.dataset import reader_of
 from tokenstream.tokens.indexes import RunIndexes
 from tokenstream.tokens.route import Route
@@ -36,7 +36,7 @@ def write_corpus(folder: Path, tokens: int) -> None:
                 return
 
 
-def skews(url: Path, tokens: int, samples: int, **options) -> dict[str, float]:
+def skews(url: Path | Source, tokens: int, samples: int, **options) -> dict[str, float]:
     """The mean over steps from all over an epoch, worked out from the indexes."""
     loader = DataLoader(PackedDataset(url, seq_len=SEQ_LEN, **options))
     clumps = -(-tokens // CLUMP)
@@ -48,7 +48,7 @@ def skews(url: Path, tokens: int, samples: int, **options) -> dict[str, float]:
     found: dict[str, list[float]] = {"sorted": [], "clumped": [], "topics": []}
     for first in np.linspace(0, len(loader) - STEP_ROWS, samples).astype(int).tolist():
         pieces = [
-            (number, int(piece["key"]) + piece["start"], piece["length"])
+            (number, int(piece["key"].rpartition("@")[2]) + piece["start"], piece["length"])
             for number, row in enumerate(loader.rows_at(first, STEP_ROWS))
             for piece in row
         ]
