@@ -25,8 +25,8 @@ SAMPLES = [
 class DataSet:
     def __init__(self, folder: Path, format: str) -> None:
         self.folder = folder
-        if format == "token_files":
-            token_files(folder)
+        if format == "pretokenized":
+            pretokenized(folder)
             for name in ("c.npy", "c.csv.gz"):  # Beside an npy file, the others would not count.
                 (folder / name).unlink()
             ts.index(folder)
@@ -55,7 +55,7 @@ class DataSet:
         return results
 
 
-def token_files(folder: Path) -> dict[str, bytes]:
+def pretokenized(folder: Path) -> dict[str, bytes]:
     """Three documents as Megatron, datatrove, Dolma and llm.c store them."""
     ids, lengths = np.array([9, 1, 2, 9, 9, 3, 4, 5], "<u2").tobytes(), np.array([3, 1, 4])
     ends = np.cumsum(lengths)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-NAMES = ("tar", "npy", "manifest", "table", "state", "patterns", "unixfs", "bf16", "token_files")
+NAMES = ("tar", "npy", "manifest", "table", "state", "patterns", "unixfs", "bf16", "pretokenized")
 
 
 class BaseTarget(ABC):

@@ -13,7 +13,7 @@ class Target(BaseTarget):
 
     def __init__(self, scratch: Path) -> None:
         super().__init__(scratch)
-        formats = ("tar", "tar.zst", "token_files")
+        formats = ("tar", "tar.zst", "pretokenized")
         self._sets = [DataSet(scratch / format, format) for format in formats]
 
     def seeds(self) -> list[bytes]:
@@ -26,4 +26,4 @@ class Target(BaseTarget):
             mended = data
         if "base" in decode_manifest(mended, "m").info:
             return None  # It could name any folder or host, and the fuzzer visits none.
-        return self._sets[2 if b"token_file" in data else b".zst" in data].read_with(mended)
+        return self._sets[2 if b"pretokenized" in data else b".zst" in data].read_with(mended)

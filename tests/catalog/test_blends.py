@@ -1,7 +1,7 @@
 import pytest
 
 import tokenstream as ts
-from tests.support import token_files as files
+from tests.support import pretokenized as files
 
 
 def shares(mix):

@@ -13,7 +13,9 @@ def test_each_fuzz_target_reads_its_seeds(tmp_path, name):
     results = [target.run(seed) for seed in target.seeds()]
     assert results and all(result is not None for result in results)
     if name in ("manifest", "table"):
-        readers = [4 if b"token_file" in seed else 5 for seed in target.seeds()]  # no SampleDataset
+        readers = [
+            4 if b"pretokenized" in seed else 5 for seed in target.seeds()
+        ]  # no SampleDataset
         assert list(map(len, results)) == readers, "a reader refused the seed"
 
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenstream.catalog.listing import Shard, list_source, stored_size, token_shard
+from tokenstream.catalog.listing import Shard, list_source, pretokenized_shard, stored_size
+from tokenstream.catalog.pretokenized.finding import list_with_pretokenized
+from tokenstream.catalog.pretokenized.layout import PretokenizedFile, TokenOptions
+from tokenstream.catalog.pretokenized.scanning import scan_tokens
 from tokenstream.catalog.scanning import scan
 from tokenstream.catalog.skipping import SkipPolicy
-from tokenstream.catalog.token_files.finding import list_with_token_files
-from tokenstream.catalog.token_files.layout import TokenFile, TokenOptions
-from tokenstream.catalog.token_files.scanning import scan_tokens
 from tokenstream.errors import DamagedError, DataError
 from tokenstream.formats.index.builder import BLOCK_SIZE, check_index
 from tokenstream.formats.index.manifest import (
@@ -38,7 +38,7 @@ _MANY_FILES = 2000
 _SCAN_TRIES = 2
 _CACHE_THREADS = 16
 
-Unscanned = FileInfo | TokenFile
+Unscanned = FileInfo | PretokenizedFile
 
 
 class Run(NamedTuple):
@@ -106,8 +106,8 @@ class Catalog:
         return content_digest(shard.entry for shard in self.shards)
 
     @property
-    def token_files(self) -> list[TokenFile]:
-        return [shard.token_file for shard in self.shards if shard.token_file]
+    def pretokenized_files(self) -> list[PretokenizedFile]:
+        return [shard.pretokenized for shard in self.shards if shard.pretokenized]
 
     def info_values(self, name: str) -> list[Any]:
         """The distinct values that the shards' manifests give `name`, None included."""
@@ -126,14 +126,14 @@ def open_catalog(
     """List `locations`, and scan into the cache each shard that has no index yet.
 
     `whole_names` makes a sample of each member name up to its last dot, as NeMo does. A `policy`
-    that skips leaves out a shard that is too damaged to be indexed. With `tokens`, token files
-    count too. Those that can be read without a scan stay outlines.
+    that skips leaves out a shard that is too damaged to be indexed. With `tokens`, pretokenized
+    files count too. Those that can be read without a scan stay outlines.
     """
     if tokens is None:
         listed, growing = list_source(locations, storage)
     else:
         on_damage = policy.handle if policy else None
-        listed, growing = list_with_token_files(locations, storage, tokens, on_damage=on_damage)
+        listed, growing = list_with_pretokenized(locations, storage, tokens, on_damage=on_damage)
     options: dict[str, Any] = {"whole_names": whole_names, "policy": policy, "progress": progress}
     lock_name = digest([*map(urls.redact, locations), whole_names])
     items = [_unless_unscanned(item) for item in listed]
@@ -141,7 +141,7 @@ def open_catalog(
 
 
 def _unless_unscanned(item: Shard | FileInfo) -> Shard | Unscanned:
-    file = item.token_file if isinstance(item, Shard) and item.is_outline else None
+    file = item.pretokenized if isinstance(item, Shard) and item.is_outline else None
     return file if file and file.needs_scan else item
 
 
@@ -230,8 +230,8 @@ def suited_to(items: Sequence[Shard | Unscanned], fan_out: FanOut) -> FanOut:
 
 
 def _bytes_to_scan(item: Shard | Unscanned) -> int:
-    """Of most token files on a disk, a scan reads little or does little."""
-    if isinstance(item, TokenFile) and not item.wants_sums and urls.is_local(item.url):
+    """Of most pretokenized files on a disk, a scan reads little or does little."""
+    if isinstance(item, PretokenizedFile) and not item.wants_sums and urls.is_local(item.url):
         is_slow = item.format == "parquet" or (item.is_flat and item.needs_scan)
         return item.size if is_slow else item.size // _QUICK_SCAN
     return stored_size(item)
@@ -248,7 +248,7 @@ def _scan_or_damage(
     repeats: list[DamagedError] = []
 
     def attempt() -> tuple[ShardEntry, bytes]:
-        if isinstance(file, TokenFile):
+        if isinstance(file, PretokenizedFile):
             return scan_tokens(storage, file)
         return scan(
             storage, file, whole_names=whole_names, check_order=check_order, repeats=repeats
@@ -312,7 +312,7 @@ def keep_shard(scanned: Scanned, whole_names: bool = False) -> Shard:
 
 def scan_again(storage: Storage, shard: Shard) -> Shard:
     """A shard whose index the cache has lost, with that index in memory and back in the cache."""
-    file = shard.token_file or FileInfo(shard.url, shard.entry["size"], shard.entry["version"])
+    file = shard.pretokenized or FileInfo(shard.url, shard.entry["size"], shard.entry["version"])
     with derived.lock(shard.entry["index"]):
         known = cached_scan(file, shard.whole_names)  # Another worker may have been first.
         elsewhere = known or _shared_scan(file, shard.whole_names)
@@ -326,7 +326,9 @@ def scan_again(storage: Storage, shard: Shard) -> Shard:
             )
         if known is None:
             keep_shard(found, shard.whole_names)
-    entry = shard.entry if shard.token_file else found.entry  # Its neighbours may have changed it.
+    entry = (
+        shard.entry if shard.pretokenized else found.entry
+    )  # Its neighbours may have changed it.
     return shard._replace(entry=entry, index_file=found.index_file, in_cache=False)
 
 
@@ -337,13 +339,15 @@ def _shard_in_cache(scanned: Scanned, whole_names: bool) -> Shard:
 
 def _shard(scanned: Scanned, index_file: str | bytes) -> Shard:
     file, entry, _, info = scanned
-    if isinstance(file, TokenFile):
-        return token_shard(file, entry, index_file, info)
+    if isinstance(file, PretokenizedFile):
+        return pretokenized_shard(file, entry, index_file, info)
     return Shard(file.url, entry, index_file, info)
 
 
 def _cache_name(file: Unscanned, whole_names: bool) -> str:
     # A signature in the URL changes from day to day, and the version tells files apart without it.
     url = urls.redact(file.url) if file.version else file.url
-    reading = [file.stored(), file.wants_sums] if isinstance(file, TokenFile) else whole_names
+    reading = (
+        [file.stored(), file.wants_sums] if isinstance(file, PretokenizedFile) else whole_names
+    )
     return f"shards/{digest([url, file.size, file.version, reading])}.json"

@@ -29,7 +29,7 @@ def warn_of_unlisted_and_repeated(
         )
     if not catalog.growing:
         return
-    shards = {shard.url: shard for shard in catalog.shards if not shard.token_file}.values()
+    shards = {shard.url: shard for shard in catalog.shards if not shard.pretokenized}.values()
     starts = prefetch_map(partial(_video_starts, RunReader(storage)), shards, threads=8)
     if repeated := videos.repeated_videos(starts):
         _log.warning("%s: %s", name, videos.describe_repeats(repeated))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenstream.catalog import bases
-from tokenstream.catalog.token_files.layout import TokenFile
+from tokenstream.catalog.pretokenized.layout import PretokenizedFile
 from tokenstream.errors import DataError, NotFoundError, StorageError
 from tokenstream.formats.index.manifest import (
     MANIFEST_NAME,
@@ -36,15 +36,15 @@ class Shard(NamedTuple):
     info: dict[str, Any]  # of the manifest that lists it
     in_cache: bool = False  # This machine scanned it, and can do so again if the index is lost.
     whole_names: bool = False  # as it was scanned
-    token_file: TokenFile | None = None
-    # Where a document crosses token files: whether an earlier one has this one's first tokens,
+    pretokenized: PretokenizedFile | None = None
+    # Where a document crosses flat files: whether an earlier one has this one's first tokens,
     # and the later ones whose first tokens this one has.
     skips_head: bool = False
     rest: tuple["Shard", ...] = ()
 
     @property
     def is_outline(self) -> bool:
-        """Whether it is a token file of which only the size is known."""
+        """Whether it is a pretokenized file of which only the size is known."""
         return self.entry["container"] == "pieces"
 
     @property
@@ -72,15 +72,15 @@ class Listing(NamedTuple):
     growing: bool  # whether a later look may find more shards
 
 
-def token_shard(
-    file: TokenFile, entry: ShardEntry, index_file: str | bytes, info: dict[str, Any]
+def pretokenized_shard(
+    file: PretokenizedFile, entry: ShardEntry, index_file: str | bytes, info: dict[str, Any]
 ) -> Shard:
     """No release read it in order 1, so a large one is read in order 2 by default."""
     info = info | {"field": file.columns[0].name, "order": 2}
-    return Shard(file.url, entry, index_file, info, token_file=file)
+    return Shard(file.url, entry, index_file, info, pretokenized=file)
 
 
-def stored_size(item: Shard | FileInfo | TokenFile) -> int:
+def stored_size(item: Shard | FileInfo | PretokenizedFile) -> int:
     return item.entry["size"] if isinstance(item, Shard) else item.size
 
 
@@ -105,8 +105,8 @@ def unlisted_files(
 ) -> list[FileInfo]:
     """Shards in the folders of manifests that do not list them, so that readers leave them out."""
     listed = {item.url for item in items}
-    tokens = [item.token_file for item in items if isinstance(item, Shard) and item.token_file]
-    listed |= {file.url for token_file in tokens for file in token_file.files}
+    tokens = [item.pretokenized for item in items if isinstance(item, Shard) and item.pretokenized]
+    listed |= {file.url for pretokenized in tokens for file in pretokenized.files}
     endings = tuple({"." + urls.name(file.url).rpartition(".")[2] for file in tokens})
 
     def is_data(url: str) -> bool:
@@ -154,9 +154,9 @@ def manifest_shards(manifest: Manifest, folder: str) -> list[Shard]:
     shards = []
     for entry in manifest.shards:
         index_file = urls.join(folder, index_name(entry))
-        if "token_file" in entry:
-            file = TokenFile.from_stored(entry["token_file"], base)
-            shards.append(token_shard(file, entry, index_file, manifest.info))
+        if "pretokenized" in entry:
+            file = PretokenizedFile.from_stored(entry["pretokenized"], base)
+            shards.append(pretokenized_shard(file, entry, index_file, manifest.info))
         else:
             shards.append(Shard(urls.join(base, entry["name"]), entry, index_file, manifest.info))
     return shards
@@ -166,9 +166,9 @@ def list_source(locations: Sequence[str], storage: Storage) -> Listing:
     """The shards of normalized `locations`, in the order given and then by name."""
     listing = Lister(storage, locations).list_all()
     for item in listing.items:
-        if isinstance(item, Shard) and item.token_file:
+        if isinstance(item, Shard) and item.pretokenized:
             raise DataError(
-                f"{item.token_file.label} holds tokens, not samples. Read it with PackedDataset, "
+                f"{item.pretokenized.label} holds tokens, not samples. Read it with PackedDataset, "
                 "or make shards of it with `tokenstream convert`."
             )
     return listing

@@ -11,8 +11,8 @@ from typing import Any
 from tokenstream.catalog.catalog import Catalog, open_catalog
 from tokenstream.catalog.growth import warn_of_unlisted_and_repeated
 from tokenstream.catalog.listing import Shard
+from tokenstream.catalog.pretokenized.layout import TokenOptions
 from tokenstream.catalog.skipping import SkipPolicy
-from tokenstream.catalog.token_files.layout import TokenOptions
 from tokenstream.errors import NotFoundError, check_version
 from tokenstream.formats.index.manifest import INDEX_FOLDER, content_digest
 from tokenstream.storage import Storage, urls
@@ -34,7 +34,7 @@ class Snapshot:
     storage: Storage
     catalog: Catalog
     policy: SkipPolicy | None
-    tokens: TokenOptions | None  # None where token files do not count
+    tokens: TokenOptions | None  # None where pretokenized files do not count
 
     @classmethod
     def take(

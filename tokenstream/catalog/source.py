@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from tokenstream.arguments import token_id, whole_number
 from tokenstream.catalog.filters import Filter, Share, parse_where
-from tokenstream.catalog.token_files.layout import TokenOptions
+from tokenstream.catalog.pretokenized.layout import TokenOptions
 from tokenstream.formats.tokens.columns import Delimiter
 from tokenstream.storage import urls
 
@@ -38,7 +38,7 @@ _TOKEN_OPTIONS: dict[str, object] = {
     "delimiter_id": None,
     "mask_url": (),
 }
-OF_TOKEN_FILES = ("field", "mask_field", "dtype", "delimiter_id", "mask_url")
+OF_PRETOKENIZED = ("field", "mask_field", "dtype", "delimiter_id", "mask_url")
 _log = logging.getLogger("tokenstream")
 
 
@@ -115,7 +115,7 @@ class Source:
 
     Args:
         url: A folder or prefix, a file, a glob, a brace pattern, or a list of them. They hold
-            shards, or the token files of Megatron, llm.c, nanoGPT, Dolma, datatrove or `datasets`.
+            shards, or pretokenized files such as Megatron's, nanoGPT's, Arrow and Parquet.
         name: What `batch.sources` and summaries call it. By default, its URL.
         field: The array that holds the tokens. Needed only where there is more than one.
         mask_field: The array that holds the loss mask, where samples have it. None ignores masks.
@@ -130,10 +130,10 @@ class Source:
         batch_axis: Whether the first axis counts documents. By default it does in token files.
         exclude: Keys of samples that become padding, or a file with one on each line. Every other
             token stays where it was, so it may be added to a saved run.
-        dtype: The type of the ids in a token file that does not state it, such as "uint16".
-        delimiter_id: The id that a token file has at the end of each document.
+        dtype: The type of the ids in a pretokenized file that does not state it, such as "uint16".
+        delimiter_id: The id that a pretokenized file has at the end of each document.
         delimiter_first: It begins each document instead. In llm.c's files it always does.
-        mask_url: Files of loss masks, one for each token file, in the same order.
+        mask_url: Files of loss masks, one for each pretokenized file, in the same order.
     """
 
     def __init__(

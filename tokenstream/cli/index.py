@@ -39,7 +39,7 @@ def index(
     quiet: Quiet = False,
     options: StorageOptions = None,
 ) -> None:
-    """Index shards or token files that others wrote. Only new ones are scanned."""
+    """Index shards or pretokenized files that others wrote. Only new ones are scanned."""
     import tokenstream as ts
 
     reading = token_options(field, mask_field, dtype, delimiter_id, delimiter_first, mask_url)

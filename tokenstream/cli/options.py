@@ -27,16 +27,20 @@ StorageOptions = Annotated[
 ]
 Dtype = Annotated[
     str | None,
-    typer.Option(metavar="TYPE", help="Of the ids in token files that do not state it: uint16..."),
+    typer.Option(
+        metavar="TYPE", help="Of the ids in pretokenized files that do not state it: uint16..."
+    ),
 ]
 DelimiterId = Annotated[
-    int | None, typer.Option(metavar="N", help="The id that ends each document in token files.")
+    int | None,
+    typer.Option(metavar="N", help="The id that ends each document in pretokenized files."),
 ]
 DelimiterFirst = Annotated[
     bool, typer.Option("--delimiter-first", help="The delimiter begins each document instead.")
 ]
 MaskUrl = Annotated[
-    str | None, typer.Option(metavar="URL", help="Files of loss masks, one for each token file.")
+    str | None,
+    typer.Option(metavar="URL", help="Files of loss masks, one for each pretokenized file."),
 ]
 MaskField = Annotated[
     str, typer.Option(metavar="NAME", help="The array or column of loss masks, or 'none'.")

@@ -139,8 +139,8 @@ def count_source(
         return SourceCounts(_runs(catalog, tokens, memory), None, counts)
     options = [spec.identity(), spec.seq_len, spec.skip_missing, keys_digest(catalog, spec)]
     options += planning if spec.packing == "best_fit" else []
-    # A token file's digest does not cover where its documents end.
-    options += [shard.entry["index"] for shard in catalog.shards if shard.token_file]
+    # A pretokenized file's digest does not cover where its documents end.
+    options += [shard.entry["index"] for shard in catalog.shards if shard.pretokenized]
     key = digest([_CACHE_VERSION, position.VERSION, catalog.digest, *options])
     name = f"plans/{key}.npz"
 
@@ -154,7 +154,7 @@ def count_source(
 
 def keys_digest(catalog: Catalog, spec: TokenSpec) -> str | None:
     """Some keys hold their file's name, which the data's digest leaves out and a filter reads."""
-    named = (s for s in catalog.shards if s.token_file or s.entry["container"] == "file")
+    named = (s for s in catalog.shards if s.pretokenized or s.entry["container"] == "file")
     names = [urls.name(shard.url) for shard in named]
     return digest(names) if names and spec.filter.reads_keys else None
 
@@ -163,10 +163,10 @@ def _documents(catalog: Catalog) -> int:
     """0 where that is not known."""
     total = 0
     for shard in catalog.shards:
-        if not (shard.token_file and shard.is_outline):
+        if not (shard.pretokenized and shard.is_outline):
             total += sum(shard.entry["runs"]["samples"])
-        elif shard.token_file.ends:
-            total += shard.token_file.documents
+        elif shard.pretokenized.ends:
+            total += shard.pretokenized.documents
         else:
             return 0
     return total

@@ -5,10 +5,10 @@ import string
 from contextlib import closing
 
 from tokenstream.catalog.catalog import Catalog
+from tokenstream.catalog.pretokenized.views import as_read
 from tokenstream.catalog.runs import RunReader
 from tokenstream.catalog.skipping import SKIPPABLE
 from tokenstream.catalog.source import SourceSpec
-from tokenstream.catalog.token_files.views import as_read
 from tokenstream.errors import DataError
 from tokenstream.formats.text import read_text, split_lines
 from tokenstream.storage import Storage, urls
@@ -44,7 +44,7 @@ def _warn_of_unknown(keys: frozenset[str], name: str, storage: Storage, catalog:
     unknown, reader = set(keys), RunReader(storage)
     # An outline's documents are not known, only how their keys begin.
     if prefixes := {
-        s.token_file.key_prefix for s in catalog.shards if s.token_file and s.is_outline
+        s.pretokenized.key_prefix for s in catalog.shards if s.pretokenized and s.is_outline
     }:
         unknown = {key for key in keys if key.rstrip(string.digits) not in prefixes}
     shards = [shard for shard in catalog.shards if not shard.is_outline]

@@ -12,9 +12,9 @@ import numpy as np
 
 from tokenstream.catalog import snapshots
 from tokenstream.catalog.catalog import Catalog
+from tokenstream.catalog.pretokenized.views import as_read
 from tokenstream.catalog.runs import RunReader
 from tokenstream.catalog.source import SourceSpec
-from tokenstream.catalog.token_files.views import as_read
 from tokenstream.errors import DataError, StateError
 from tokenstream.formats.bf16 import arrays as bf16_arrays
 from tokenstream.formats.index.table import HUGE_BLOCK

@@ -81,7 +81,7 @@ class TokenSpec:
 def resolve(source: SourceSpec, catalog: Catalog, options: RowOptions) -> TokenSpec:
     fields = field_summaries(catalog)
     mask_field = source.mask_field
-    if mask_field and catalog.token_files:  # It chose the columns that became their mask.
+    if mask_field and catalog.pretokenized_files:  # It chose the columns that became their mask.
         mask_field = MASK
     if mask_field == MASK and mask_field not in fields:
         mask_field = None
@@ -202,7 +202,7 @@ def _special_id(
 
 def _is_stored(special: int | None, source: SourceSpec, catalog: Catalog) -> bool:
     """Whether it is the delimiter that lies between the documents already."""
-    stored = (shard.token_file and shard.token_file.delimiter for shard in catalog.shards)
+    stored = (shard.pretokenized and shard.pretokenized.delimiter for shard in catalog.shards)
     return all(found and found.id + source.token_offset == special for found in stored)
 
 

@@ -29,10 +29,10 @@ from tokenstream.catalog.listing import (
     read_manifest,
     shared_info,
 )
-from tokenstream.catalog.source import OF_TOKEN_FILES, Source, SourceSpec, source_spec
-from tokenstream.catalog.token_files.finding import list_with_token_files
-from tokenstream.catalog.token_files.layout import TokenFile
-from tokenstream.catalog.token_files.names import is_token_name
+from tokenstream.catalog.pretokenized.finding import list_with_pretokenized
+from tokenstream.catalog.pretokenized.layout import PretokenizedFile
+from tokenstream.catalog.pretokenized.names import is_token_name
+from tokenstream.catalog.source import OF_PRETOKENIZED, Source, SourceSpec, source_spec
 from tokenstream.errors import DamagedError, DataError, ExistsError, NotFoundError
 from tokenstream.formats.index.manifest import (
     INDEX_FOLDER,
@@ -74,8 +74,8 @@ def index(
     """Index the shards in a folder, or of a pattern, and store a manifest beside them or at `out`.
 
     Run it again when shards have arrived: it scans only those that are new or have changed.
-    Token files get checksums. Give a `Source` for their `dtype`, `delimiter_id` and the like,
-    which the manifest then holds.
+    Pretokenized files get checksums. Give a `Source` for their `dtype`, `delimiter_id` and the
+    like, which the manifest then holds.
     """
     fan_out = FanOut(workers=workers, executor=executor, cluster=cluster)
     spec = source_spec(url, storage_options)
@@ -83,8 +83,10 @@ def index(
         raise ValueError("index takes one folder or pattern, with no `where` and no split.")
     storage, url = Storage(spec.storage_options), spec.urls[0]
     _refuse_switching(storage, url)
-    base, files, is_folder = _find_token_files(storage, spec) or _find_files(storage, url)
-    spec.warn_of_unused("index", used=OF_TOKEN_FILES if isinstance(files[0], TokenFile) else ())
+    base, files, is_folder = _find_pretokenized(storage, spec) or _find_files(storage, url)
+    spec.warn_of_unused(
+        "index", used=OF_PRETOKENIZED if isinstance(files[0], PretokenizedFile) else ()
+    )
     target = base if out is None else urls.normalize(out)
     if out is None and not is_folder:
         raise ValueError(
@@ -160,19 +162,19 @@ def _is_pattern(url: str) -> bool:
     return expand.is_glob(url) or expand.braces(url) != [url]
 
 
-def _find_token_files(storage: Storage, spec: SourceSpec) -> _Found | None:
+def _find_pretokenized(storage: Storage, spec: SourceSpec) -> _Found | None:
     url, tokens = spec.urls[0], spec.tokens
     old = None if _is_pattern(url) or is_token_name(url) else _readable_manifest(storage, url)
-    if old and not tokens.describes_arrays and not any("token_file" in e for e in old.shards):
+    if old and not tokens.describes_arrays and not any("pretokenized" in e for e in old.shards):
         return None
-    listing = list_with_token_files([url], storage, tokens, uses_manifests=False)
-    files = [item.token_file for item in listing.items if isinstance(item, Shard)]
+    listing = list_with_pretokenized([url], storage, tokens, uses_manifests=False)
+    files = [item.pretokenized for item in listing.items if isinstance(item, Shard)]
     if not (found := [replace(file, wants_sums=True) for file in files if file]):
         return None
     if others := [item for item in listing.items if isinstance(item, FileInfo)]:
         raise DataError(
-            f"{urls.redact(others[0].url)} is no token file, as those beside it are. Restore or "
-            "remove it."
+            f"{urls.redact(others[0].url)} is no pretokenized file, as those beside it are. "
+            "Restore or remove it."
         )
     parts = [part for file in found for part in file.files]
     if not listing.growing or _is_pattern(url):
@@ -242,7 +244,7 @@ def _check_complete(manifest: Manifest, base: str, files: Sequence[Unscanned]) -
 
 
 def _describes(shard: Shard, file: Unscanned) -> bool:
-    if isinstance(file, TokenFile) and (known := shard.token_file):
+    if isinstance(file, PretokenizedFile) and (known := shard.pretokenized):
         is_unchanged = known.files[0] == file.files[0]
         loses_masks = len(known.columns) > len(file.columns)
         if is_unchanged and (known.identity != file.identity or loses_masks):
@@ -257,8 +259,8 @@ def _describes(shard: Shard, file: Unscanned) -> bool:
 def _named(entry: ShardEntry, file: Unscanned, base: str) -> ShardEntry:
     name_of = partial(urls.relative, base=base)
     named: ShardEntry = {**entry, "name": name_of(file.url)}
-    if isinstance(file, TokenFile):
-        named["token_file"] = file.stored(name_of)
+    if isinstance(file, PretokenizedFile):
+        named["pretokenized"] = file.stored(name_of)
     return named
 
 

@@ -16,9 +16,9 @@ from tokenstream.arguments import whole_number
 from tokenstream.catalog import videos
 from tokenstream.catalog.catalog import Catalog, Run, open_catalog
 from tokenstream.catalog.listing import Shard, unlisted_files
+from tokenstream.catalog.pretokenized.views import as_read
 from tokenstream.catalog.runs import RunReader
-from tokenstream.catalog.source import OF_TOKEN_FILES, Location, Source, SourceSpec, source_spec
-from tokenstream.catalog.token_files.views import as_read
+from tokenstream.catalog.source import OF_PRETOKENIZED, Location, Source, SourceSpec, source_spec
 from tokenstream.errors import DataError
 from tokenstream.formats.index.builder import shard_metadata, table_ranges
 from tokenstream.formats.index.table import RunTable
@@ -39,7 +39,7 @@ from tokenstream.tokens.spec import (
 _SHOWN_IDS = 16
 _DECODED_IDS = 200
 _USED_IN_A_PLAN = (
-    *OF_TOKEN_FILES,
+    *OF_PRETOKENIZED,
     "skip_missing",
     "eos_id",
     "bos_id",
@@ -92,7 +92,7 @@ def inspect(
     spec, count = source_spec(source, storage_options), whole_number(examples, "examples")
     seq_len = None if seq_len is None else whole_number(seq_len, "seq_len", 1)
     if seq_len is None:
-        spec.warn_of_unused("inspect without seq_len", used=OF_TOKEN_FILES)
+        spec.warn_of_unused("inspect without seq_len", used=OF_PRETOKENIZED)
     else:
         spec.warn_of_unused("inspect", used=_USED_IN_A_PLAN)
     decoder = None if tokenizer is None else load_tokenizer(tokenizer)
@@ -115,7 +115,7 @@ def inspect(
     summaries = field_summaries(catalog)
     stored = {name: catalog.info_values(name) for name in ("tokenizer", "eos_id", "bos_id")}
     info = {name: found[0] for name, found in stored.items() if len(found) == 1}
-    if files := catalog.token_files:
+    if files := catalog.pretokenized_files:
         info["format"] = ", ".join(dict.fromkeys(file.format for file in files))
         info["checksums"] = all("sums_at" in shard.entry for shard in listed.shards)
     return Inspection(
@@ -169,7 +169,7 @@ class _Summary:
         index_file, parse = reader.index_file(shard), reader.parse_table
         ranges = enumerate(table_ranges(shard.entry))
         tables: Iterable[RunTable] = (parse(Run(shard, n), index_file[a:b]) for n, (a, b) in ranges)
-        if not shard.token_file:  # One of those may have more tables than memory holds.
+        if not shard.pretokenized:  # One of those may have more tables than memory holds.
             tables = list(tables)
             summary.video_starts[shard.url] = videos.video_starts(tables)
         for number, table in enumerate(tables):

@@ -14,11 +14,11 @@ from tokenstream.catalog import videos
 from tokenstream.catalog.audit import audit
 from tokenstream.catalog.catalog import cached_shard, suited_to
 from tokenstream.catalog.listing import Shard, stored_size, unlisted_files
+from tokenstream.catalog.pretokenized.audit import audit_tokens
+from tokenstream.catalog.pretokenized.finding import list_with_pretokenized
 from tokenstream.catalog.runs import RunReader
 from tokenstream.catalog.scanning import scan
-from tokenstream.catalog.source import OF_TOKEN_FILES, Location, Source, source_spec
-from tokenstream.catalog.token_files.audit import audit_tokens
-from tokenstream.catalog.token_files.finding import list_with_token_files
+from tokenstream.catalog.source import OF_PRETOKENIZED, Location, Source, source_spec
 from tokenstream.errors import DamagedError, DataError, NotFoundError, VersionError
 from tokenstream.formats.index.manifest import digest
 from tokenstream.runtime.processes import FanOut
@@ -118,18 +118,20 @@ def verify(
     if spec.filter:
         _log.warning("%s: verify reads every sample, whatever `where` or a split keeps.", spec.name)
     storage = Storage(spec.storage_options)
-    unopened: dict[str, str] = {}  # token files
+    unopened: dict[str, str] = {}  # pretokenized files
 
     def on_damage(error: Exception, url: str) -> None:
         unopened[urls.redact(url)] = str(error)
 
-    listed = list_with_token_files(spec.urls, storage, spec.tokens, on_damage=on_damage).items
-    has_token_files = bool(unopened) or any(isinstance(i, Shard) and i.token_file for i in listed)
-    spec.warn_of_unused("verify", used=OF_TOKEN_FILES if has_token_files else ())
+    listed = list_with_pretokenized(spec.urls, storage, spec.tokens, on_damage=on_damage).items
+    has_pretokenized = bool(unopened) or any(
+        isinstance(i, Shard) and i.pretokenized for i in listed
+    )
+    spec.warn_of_unused("verify", used=OF_PRETOKENIZED if has_pretokenized else ())
     unlisted = unlisted_files(spec.urls, storage, listed)
     # An index that lies elsewhere may be of a few shards of a large folder.
     is_elsewhere = any(isinstance(item, Shard) and "base" in item.info for item in listed)
-    to_read = listed if is_elsewhere or has_token_files else [*listed, *unlisted]
+    to_read = listed if is_elsewhere or has_pretokenized else [*listed, *unlisted]
     items = list({item.url: item for item in to_read}.values())
     size = sum(map(stored_size, items))
     journal = _Journal(storage, items, checksums_only)
@@ -167,7 +169,7 @@ def _is_unindexed(item: Shard | FileInfo) -> bool:
 
 def _verify(storage: Storage, checksums_only: bool, item: Shard | FileInfo) -> _Verdict:
     def attempt() -> _Verdict:
-        if isinstance(item, Shard) and item.token_file:
+        if isinstance(item, Shard) and item.pretokenized:
             return _Verdict(audit_tokens(storage, item, checksums_only=checksums_only))
         if isinstance(item, Shard):
             return _indexed(storage, item, checksums_only)

@@ -8,9 +8,9 @@ import numpy as np
 
 from tokenstream.catalog.catalog import Run
 from tokenstream.catalog.containers.base import Container, FetchedRun, check_run, table_label
-from tokenstream.catalog.containers.flat import FlatRun, check_totals, token_file
+from tokenstream.catalog.containers.flat import FlatRun, check_totals, pretokenized
 from tokenstream.catalog.containers.sequential import RunsInOrder
-from tokenstream.catalog.token_files import tables
+from tokenstream.catalog.pretokenized import tables
 from tokenstream.formats.index.table import RunTable, inconsistent
 from tokenstream.formats.tokens.columns import Values
 from tokenstream.formats.tokens.table import DocumentTable, decode_placement
@@ -25,7 +25,7 @@ class Decoded(Container):
         self._runs = RunsInOrder(storage, self._plain_bytes)
 
     def parse_table(self, run: Run, data: bytes | memoryview) -> RunTable:
-        file, label = token_file(run.shard), table_label(run.shard)
+        file, label = pretokenized(run.shard), table_label(run.shard)
         placement = decode_placement(data, 1, label)
         check_totals(run, placement)
         start, stop = run.byte_range
@@ -34,7 +34,7 @@ class Decoded(Container):
         return DocumentTable(placement, file.kinds, file.key_prefix)
 
     def fetch(self, run: Run, table: Callable[[], RunTable], *, salvage: bool) -> FetchedRun:
-        found, dtype = table(), tables.record_dtype(token_file(run.shard))
+        found, dtype = table(), tables.record_dtype(pretokenized(run.shard))
         assert isinstance(found, DocumentTable)
         records = np.frombuffer(self._runs.checked(run, partial(check_run, run)), dtype)
         edges = [0, *accumulate(found.placement.block_tokens)]
@@ -48,4 +48,4 @@ class Decoded(Container):
     def _plain_bytes(self, run: Run) -> Iterator[bytes]:
         restarts = {first: rest for first, *rest in run.shard.entry.get("restarts", [])}
         group, row = restarts.get(run.number, (0, 0))
-        return tables.plain_bytes(self._storage, token_file(run.shard), group, row)
+        return tables.plain_bytes(self._storage, pretokenized(run.shard), group, row)

@@ -1,4 +1,4 @@
-"""Token files whose values lie uncompressed in them: flat arrays, and Arrow's record batches."""
+"""Pretokenized files whose values lie in them as they are: flat arrays, and Arrow."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from tokenstream.catalog.catalog import Run
 from tokenstream.catalog.containers.base import Container, FetchedRun, Wanted, mismatch, table_label
 from tokenstream.catalog.listing import Shard
+from tokenstream.catalog.pretokenized.layout import SUMMED_BYTES, PretokenizedFile
 from tokenstream.catalog.skipping import SKIPPABLE
-from tokenstream.catalog.token_files.layout import SUMMED_BYTES, TokenFile
 from tokenstream.formats import limits
 from tokenstream.formats.index.manifest import checksum, digest
 from tokenstream.formats.index.table import HUGE_BLOCK, RunTable, inconsistent
@@ -29,13 +29,13 @@ _PAGES_KEPT = 4096
 Blocks = dict[int, Values | Exception]
 
 
-def token_file(shard: Shard) -> TokenFile:
-    assert shard.token_file
-    return shard.token_file
+def pretokenized(shard: Shard) -> PretokenizedFile:
+    assert shard.pretokenized
+    return shard.pretokenized
 
 
 def check_totals(run: Run, placement: Placement) -> None:
-    entry, ids = run.shard.entry, token_file(run.shard).columns[0]
+    entry, ids = run.shard.entry, pretokenized(run.shard).columns[0]
     stated = entry["runs"]["samples"][run.number], entry["fields"][ids.name]["values"][run.number]
     if stated != (len(placement.lengths), np.maximum(placement.lengths, 0).sum()):
         raise inconsistent(table_label(run.shard), f"run {run.number} does not match the manifest")
@@ -50,7 +50,7 @@ class Flat(Container):
         self._sums = SharedValues[NDArray[np.uint64]](_PAGES_KEPT)
 
     def parse_table(self, run: Run, data: bytes | memoryview) -> RunTable:
-        file, label = token_file(run.shard), table_label(run.shard)
+        file, label = pretokenized(run.shard), table_label(run.shard)
         if checksum(data) != run.checksum:
             raise inconsistent(label, f"run {run.number} fails its checksum")
         placement = decode_placement(data, len(file.columns), label)
@@ -95,9 +95,9 @@ class Flat(Container):
         if not shard.rest:
             return self.read_values(shard, placement.block_at[block], start, stop)
         at = placement.block_at[block]
-        own = token_file(shard).tokens - token_file(shard).token_at(at[0])
+        own = pretokenized(shard).tokens - pretokenized(shard).token_at(at[0])
         stretches = [(shard, at, own)]
-        stretches += [(s, token_file(s).offsets_of(0), s.entry["head"]) for s in shard.rest]
+        stretches += [(s, pretokenized(s).offsets_of(0), s.entry["head"]) for s in shard.rest]
         parts = []
         for each, offsets, length in stretches:
             low, high = min(max(start, 0), length), min(max(stop, 0), length)
@@ -107,17 +107,17 @@ class Flat(Container):
 
     def read_values(self, shard: Shard, offsets: Sequence[int], start: int, stop: int) -> Values:
         """`start` and `stop` count tokens from each column's offset."""
-        file, values = token_file(shard), []
+        file, values = pretokenized(shard), []
         for column, dtype, offset in zip(file.columns, file.dtypes, offsets, strict=False):
             span = offset + start * dtype.itemsize, offset + stop * dtype.itemsize
             values.append(np.frombuffer(self.read_range(shard, column.file, *span), dtype))
         return values
 
     def read_range(self, shard: Shard, number: int, start: int, stop: int) -> bytes | memoryview:
-        """Bytes of one of a token file's files."""
+        """Bytes of one of a pretokenized file's files."""
         if start == stop:
             return b""
-        file = token_file(shard).files[number]
+        file = pretokenized(shard).files[number]
         low, high, check = start, stop, None
         if "sums_at" in shard.entry:
             low = start // SUMMED_BYTES * SUMMED_BYTES
@@ -138,7 +138,7 @@ class Flat(Container):
         return view[start - low : stop - low]
 
     def _check(self, shard: Shard, number: int, start: int, data: bytes | memoryview) -> None:
-        file, view = token_file(shard), memoryview(data)
+        file, view = pretokenized(shard), memoryview(data)
         first = file.sums_before(number) + start // SUMMED_BYTES
         ats = range(0, len(view), SUMMED_BYTES)
         found = [xxhash.xxh3_64_intdigest(view[at : at + SUMMED_BYTES]) for at in ats]
@@ -152,7 +152,7 @@ class Flat(Container):
 
     def _page(self, shard: Shard, page: int) -> NDArray[np.uint64]:
         def read() -> NDArray[np.uint64]:
-            file, first = token_file(shard), page * _SUMS_IN_A_PAGE
+            file, first = pretokenized(shard), page * _SUMS_IN_A_PAGE
             count = min(_SUMS_IN_A_PAGE, file.sums_before(len(file.files)) - first)
             start = shard.entry["sums_at"] + 8 * first
             if isinstance(index := shard.index_file, bytes):
@@ -212,7 +212,7 @@ class FlatRun(FetchedRun):
             return f"{self.label}, sample {self.table.key_at(block, start + position)!r}"
 
         if len(values) > 1 and not self._are_combined:
-            values = [values[0], loss_mask(token_file(self._shard).columns, values, place)]
+            values = [values[0], loss_mask(pretokenized(self._shard).columns, values, place)]
         return [array.view(np.uint8) for array in values]
 
 

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from tokenstream.catalog.catalog import Run
 from tokenstream.catalog.containers.base import FetchedRun
-from tokenstream.catalog.containers.flat import Flat, FlatRun, token_file
+from tokenstream.catalog.containers.flat import Flat, FlatRun, pretokenized
 from tokenstream.catalog.listing import Shard
+from tokenstream.catalog.pretokenized.boundaries import StoredIndex, read_ids
+from tokenstream.catalog.pretokenized.layout import PretokenizedFile
+from tokenstream.catalog.pretokenized.outline import run_range, tokens_in_a_block
 from tokenstream.catalog.skipping import SKIPPABLE
-from tokenstream.catalog.token_files.boundaries import StoredIndex, read_ids
-from tokenstream.catalog.token_files.layout import TokenFile
-from tokenstream.catalog.token_files.outline import run_range, tokens_in_a_block
 from tokenstream.formats.index.table import Integers, RunTable
 from tokenstream.formats.tokens.columns import Values
 from tokenstream.formats.tokens.table import DocumentTable, Placement
@@ -27,7 +27,7 @@ _LOOK_BACK = 4096  # tokens before a block that come with it, to find its first 
 
 class Pieces(Flat):
     def table_without_index(self, run: Run) -> RunTable:
-        file = token_file(run.shard)
+        file = pretokenized(run.shard)
         blocks = run_range(file, run.number)
         edges = np.array([*blocks, blocks.stop])
         if not file.ends:
@@ -47,7 +47,7 @@ class Pieces(Flat):
     ) -> FetchedRun:
         if not table.is_outline:
             return super().fetch_part(run, table, blocks, around, salvage=salvage)
-        shard, file = run.shard, token_file(run.shard)
+        shard, file = run.shard, pretokenized(run.shard)
         firsts = run_range(file, run.number)
         edges = [*firsts, firsts.stop]
         cuts = [np.array([start]) for start in firsts]
@@ -64,7 +64,7 @@ class Pieces(Flat):
 
     def _search(self, shard: Shard, start: int, stop: int) -> tuple[Values, Integers, Integers]:
         """A block's values; where its pieces begin; and where their documents do."""
-        file = token_file(shard)
+        file = pretokenized(shard)
         assert file.delimiter
         back = min(start, _LOOK_BACK)
         try:
@@ -83,7 +83,7 @@ class Pieces(Flat):
 
     def _start_before(self, shard: Shard, start: int, searched: int) -> int:
         """Of the document at `start`. If that began over a block before, the piece's own."""
-        file, read = token_file(shard), partial(self.read_range, shard)
+        file, read = pretokenized(shard), partial(self.read_range, shard)
         assert file.delimiter
         while 0 < searched < min(start, tokens_in_a_block(file)):
             high, searched = start - searched, min(start, tokens_in_a_block(file), 4 * searched)
@@ -97,7 +97,7 @@ class Pieces(Flat):
 
 
 def _table(
-    file: TokenFile,
+    file: PretokenizedFile,
     edges: Integers,
     cuts: Integers,
     starts: Integers,

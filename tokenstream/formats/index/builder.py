@@ -1,7 +1,7 @@
 """A shard's index file, and the builder that cuts blocks into runs while it is written or scanned.
 
 The file is a magic number, a version, each run's table, then the shard's own metadata as JSON.
-That of a token file ends in the checksums of its files instead.
+That of a pretokenized file ends in the checksums of its files instead.
 """
 
 from collections.abc import Sequence

@@ -18,7 +18,7 @@ _IN_NO_NAME = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 _CONTAINERS = ("tar", "zstd", "file", "stream")
 _TOKEN_CONTAINERS = ("flat", "decoded")
 _TOKEN_FORMATS = ("megatron", "llm.c", "bare", "npy", "dolma", "datatrove", "arrow", "parquet")
-_TOKEN_FILE_TYPES = {
+_PRETOKENIZED_TYPES = {
     "format": str,
     "identity": str,
     "files": list,
@@ -85,17 +85,17 @@ def _check_shard(shard: Any, what: str) -> None:
     _check_types(shard, _SHARD_TYPES)
     name, container, runs = shard["name"], shard["container"], shard["runs"]
     _check_name(name)
-    is_token_file = "token_file" in shard
-    known = _TOKEN_CONTAINERS if is_token_file else _CONTAINERS
+    is_pretokenized = "pretokenized" in shard
+    known = _TOKEN_CONTAINERS if is_pretokenized else _CONTAINERS
     need(container in known, f"the container {container!r:.40} is unknown")
     need(_CHECKSUM.fullmatch(shard["index"]), "'index' is not a checksum")
     need(0 <= shard["size"] < 1 << 63, "'size' is impossible")
-    _check_runs(runs, f"{what}: a run of {name!r}", least_size=int(not is_token_file))
-    if runs["size"] and container != "stream" and not is_token_file:
+    _check_runs(runs, f"{what}: a run of {name!r}", least_size=int(not is_pretokenized))
+    if runs["size"] and container != "stream" and not is_pretokenized:
         need(sum(runs["size"]) == shard["size"], "the runs' sizes do not add up to the shard's")
     samples = sum(runs["samples"])
-    if is_token_file:
-        _check_token_file(shard)
+    if is_pretokenized:
+        _check_pretokenized(shard)
     elif container == "file":
         need(samples == 1, "a lone file is not one sample")
     else:
@@ -120,8 +120,8 @@ def _check_name(name: str) -> None:
     need(not _IN_NO_NAME.search(name), f"no file can have the name {name!r:.200}")
 
 
-def _check_token_file(shard: Any) -> None:
-    _check_types(stated := shard["token_file"], _TOKEN_FILE_TYPES)
+def _check_pretokenized(shard: Any) -> None:
+    _check_types(stated := shard["pretokenized"], _PRETOKENIZED_TYPES)
     files, columns, restarts = stated["files"], stated["columns"], shard.get("restarts", [])
     counts = [stated[name] for name in ("tokens", "documents", "sequences")]
     counts += [shard.get("head", 0), shard.get("sums_at", 0)]
@@ -140,7 +140,7 @@ def _check_token_file(shard: Any) -> None:
         and all(0 <= file < len(files) and offset >= 0 for _, _, _, file, offset in columns)
         and columns[0][2][1] in "iu"
         and stated["tokens"] <= shard["size"],
-        "its token file is not described as it should be",
+        "its pretokenized file is not described as it should be",
     )
     for name, size, _ in files:
         _check_name(name)

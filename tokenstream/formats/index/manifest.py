@@ -42,8 +42,8 @@ class _LaterKeys(TypedDict, total=False):
 
     tail: str  # the checksum of the shard's bytes after its last block
     sliced: bool  # whether its huge blocks are stored in slices
-    # The rest are of token files.
-    token_file: dict[str, Any]  # its files and how they are read
+    # The rest are of pretokenized files.
+    pretokenized: dict[str, Any]  # its files and how they are read
     head: int  # the tokens before its first delimiter, where that begins each document
     restarts: list[list[int]]  # where a decoded one can be read from: (run, row group, row)
     sums_at: int  # where its index file has checksums of its files, if it has
@@ -54,7 +54,7 @@ class ShardEntry(_LaterKeys):
     size: int
     # "tar": blocks are byte ranges. "zstd": blocks are frames. "file": a lone npz or npy.
     # "stream": compressed in a way that has to be read from the start.
-    # Of token files, "flat": blocks are ranges of arrays. "decoded": pyarrow gives the arrays.
+    # Of pretokenized files, "flat": blocks are ranges of arrays. "decoded": pyarrow gives them.
     container: str
     index: str  # the checksum, and so the name, of its index file
     layout: str  # "packed_json" where each sample is a finished row; else ""
@@ -116,8 +116,8 @@ def content_digest(shards: Iterable[ShardEntry]) -> str:
     texts = []
     for shard in shards:
         mark = "s" if is_sequential(shard) else ""
-        if "token_file" in shard:  # It has the same name with and without checksums.
-            texts.append("t" + shard["token_file"]["identity"])
+        if "pretokenized" in shard:  # It has the same name with and without checksums.
+            texts.append("t" + shard["pretokenized"]["identity"])
         else:
             texts.append(mark + "".join(shard["runs"]["checksum"]))
     return checksum(" ".join(texts).encode())

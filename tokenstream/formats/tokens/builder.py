@@ -1,4 +1,4 @@
-"""Cutting a token file's documents into blocks and runs. Saved positions depend on the cuts."""
+"""Cutting a pretokenized file's documents into blocks and runs. Saved positions depend on it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""A token file's arrays: its ids, and any masks or labels at the same positions."""
+"""A pretokenized file's arrays: its ids, and any masks or labels at the same positions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class Column(NamedTuple):
     name: str  # in a table; or that of its file
     role: str  # "ids", "mask" or "labels"
     dtype: str
-    file: int = 0  # its number among the token file's files
+    file: int = 0  # its number among the pretokenized file's files
     offset: int = 0  # where a flat file's values begin
 
 

@@ -1,4 +1,4 @@
-"""What token files say of themselves."""
+"""What pretokenized files say of themselves."""
 
 import io
 import struct

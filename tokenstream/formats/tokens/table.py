@@ -1,4 +1,4 @@
-"""The table of a run of a token file, and its form in an index: an npz in a zstd frame."""
+"""The table of a run of a pretokenized file, and its form in an index: an npz in a zstd frame."""
 
 import json
 from collections.abc import Sequence

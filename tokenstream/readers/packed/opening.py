@@ -4,8 +4,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tokenstream.catalog.pretokenized.doubts import warn_of_held_out
 from tokenstream.catalog.snapshots import Snapshot
-from tokenstream.catalog.token_files.doubts import warn_of_held_out
 from tokenstream.readers.packed.options import PackedOptions
 from tokenstream.readers.packed.phases import Sources
 from tokenstream.readers.packed.stream import PackedStream
@@ -36,7 +36,7 @@ def open_stream(options: PackedOptions) -> PackedStream:
     for spec, snapshot in zip(options.data.sources, snapshots, strict=True):
         warn_of_unused(spec, snapshot.catalog, options.rows)
         if snapshot.catalog.growing:
-            warn_of_held_out(spec.name, snapshot.catalog.token_files)
+            warn_of_held_out(spec.name, snapshot.catalog.pretokenized_files)
     if len(snapshots) > 1:
         _warn_of_tokenizers(options, snapshots)
         _report_shares(options, stream)

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from tokenstream.catalog.catalog import Run
 from tokenstream.catalog.filters import Filter
 from tokenstream.catalog.listing import Shard, stored_size
+from tokenstream.catalog.pretokenized.documents import documents_of
 from tokenstream.catalog.runs import RunReader
 from tokenstream.catalog.scanning import SampleStream
-from tokenstream.catalog.token_files.documents import documents_of
 from tokenstream.errors import DataError
 from tokenstream.formats import layouts
 from tokenstream.formats.bf16.container import Profile
@@ -118,7 +118,7 @@ class Item(NamedTuple):
     file: Shard | FileInfo
     keeps: Filter
     reader: DocumentReader | None  # None gives the samples as they are
-    runs: range | None = None  # of a token file, which may be too large for one task
+    runs: range | None = None  # of a pretokenized file, which may be too large for one task
 
     @property
     def size(self) -> int:
@@ -137,7 +137,7 @@ class Stored:
         loose_keys = _LooseKeys()
         for item in self.items:
             if item.runs is not None:
-                yield from _in_token_file(item, storage, tally)
+                yield from _in_pretokenized(item, storage, tally)
                 continue
             for sample in self._samples(item, storage, loose_keys, tally):
                 tally.read += 1
@@ -164,7 +164,7 @@ class Stored:
         tally.metadata = stream.metadata if len(self.items) == 1 and not keeps else None
 
 
-def _in_token_file(item: Item, storage: Storage, tally: Tally) -> Iterator[Document]:
+def _in_pretokenized(item: Item, storage: Storage, tally: Tally) -> Iterator[Document]:
     assert isinstance(item.file, Shard) and item.reader and item.runs
     reader, label = RunReader(storage.without_cache()), urls.redact(item.file.url)
     tally.label = label

@@ -65,7 +65,7 @@ def convert(
             `batch_axis`.
         layout: "samples" copies every member as it is. "tokens" keeps each document's tokens, mask
             and metadata, as `ShardWriter.write_tokens` does. "codec" makes codec shards, and
-            "packed_json" packed rows of `seq_len`, 1,024 to a shard. Token files have no
+            "packed_json" packed rows of `seq_len`, 1,024 to a shard. Pretokenized files have no
             members, so for them "samples" means "tokens".
         format: By default "tar.zst"; or "tar" for packed rows.
         one_frame: One zstd frame for each shard, for readers that decompress in one shot.

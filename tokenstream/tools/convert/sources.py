@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from tokenstream.catalog.catalog import Catalog, open_catalog
 from tokenstream.catalog.listing import Shard, shared_info, unlisted_files
+from tokenstream.catalog.pretokenized.finding import list_with_pretokenized
+from tokenstream.catalog.pretokenized.views import as_read
 from tokenstream.catalog.source import Location, Source, SourceSpec, Url, source_spec
-from tokenstream.catalog.token_files.finding import list_with_token_files
-from tokenstream.catalog.token_files.views import as_read
 from tokenstream.errors import DataError
 from tokenstream.formats import layouts
 from tokenstream.formats.bf16.container import Profile
@@ -100,16 +100,18 @@ def open_input(
 
 
 def _layout_for(files: Files, layout: str) -> str:
-    """Token files have no members to copy, so their documents are their samples."""
-    kinds = {isinstance(file, Shard) and file.token_file is not None for file in files}
+    """Pretokenized files have no members to copy, so their documents are their samples."""
+    kinds = {isinstance(file, Shard) and file.pretokenized is not None for file in files}
     if layout == "samples" and len(kinds) > 1:
-        raise ValueError("To join token files and shards, choose the layout 'tokens' (--layout).")
+        raise ValueError(
+            "To join pretokenized files and shards, choose the layout 'tokens' (--layout)."
+        )
     return "tokens" if layout == "samples" and True in kinds else layout
 
 
 def _has_delimiters(name: str, files: Files, eos_id: int | None, layout: str) -> bool:
     """Whether the output would add an EOS to documents that have one."""
-    tokens = [file.token_file for file in files if isinstance(file, Shard) and file.token_file]
+    tokens = [file.pretokenized for file in files if isinstance(file, Shard) and file.pretokenized]
     stored = next((file.delimiter.id for file in tokens if file.delimiter), None)
     if stored is not None and eos_id not in (None, stored):
         raise ValueError(
@@ -120,7 +122,7 @@ def _has_delimiters(name: str, files: Files, eos_id: int | None, layout: str) ->
 
 
 def _parts(file: Shard | FileInfo) -> Sequence[range | None]:
-    if not (isinstance(file, Shard) and file.token_file):
+    if not (isinstance(file, Shard) and file.pretokenized):
         return [None]
     runs = range(len(file.entry["runs"]["size"]))
     return [runs[first : first + _RUNS_IN_AN_ITEM] for first in runs[::_RUNS_IN_AN_ITEM]]
@@ -128,12 +130,12 @@ def _parts(file: Shard | FileInfo) -> Sequence[range | None]:
 
 def _list(spec: SourceSpec, storage: Storage, out: str, progress: bool) -> Files:
     _check_apart(spec.urls, out)
-    files = list_with_token_files(spec.urls, storage, spec.tokens).items
+    files = list_with_pretokenized(spec.urls, storage, spec.tokens).items
     _check_apart([file.url for file in files], out)
-    if tokens := [file for file in files if isinstance(file, Shard) and file.token_file]:
+    if tokens := [file for file in files if isinstance(file, Shard) and file.pretokenized]:
         outlines = Catalog(tokens, growing=False)
         scanned = iter(as_read(outlines, storage, whole=True, progress=progress).shards)
-        files = [next(scanned) if isinstance(f, Shard) and f.token_file else f for f in files]
+        files = [next(scanned) if isinstance(f, Shard) and f.pretokenized else f for f in files]
     if unlisted := unlisted_files(spec.urls, storage, files):
         _log.warning(
             "Leaving out %d shards that the manifest of %s does not list. "

@@ -87,7 +87,9 @@ def input_tasks(items: Sequence[Item], arrangement: Arrangement, *, packs: bool)
 def _identity(item: Item) -> list[object]:
     file = item.file
     if isinstance(file, Shard) and item.runs is not None:
-        versions = [list(part[1:]) for part in file.token_file.files] if file.token_file else None
+        versions = (
+            [list(part[1:]) for part in file.pretokenized.files] if file.pretokenized else None
+        )
         indexes = [each.entry["index"] for each in (file, *file.rest)]
         return [urls.redact(file.url), versions, indexes, file.skips_head, item.runs.start]
     if isinstance(file, Shard):

@@ -1,4 +1,4 @@
-"""Each kind of token file gives exactly its documents and targets, as any source does."""
+"""Each kind of pretokenized file gives exactly its documents and targets, as any source does."""
 
 import json
 import shutil
@@ -9,12 +9,12 @@ import pytest
 
 import tokenstream as ts
 from tests.support import ROOT, streams
-from tests.support import token_files as files
-from tests.support.token_files import END, segments
-from tokenstream.catalog.token_files import views
+from tests.support import pretokenized as files
+from tests.support.pretokenized import END, segments
+from tokenstream.catalog.pretokenized import views
 from tokenstream.formats.index.manifest import digest
 
-GOLDEN = ROOT / "tests/golden/token_files"
+GOLDEN = ROOT / "tests/golden/pretokenized"
 KINDS = [*files.FLAT, *files.TABLES]
 
 

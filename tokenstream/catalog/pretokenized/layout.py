@@ -1,4 +1,4 @@
-"""Token files: all that is needed to read one, and how a manifest stores that."""
+"""Pretokenized files: all that is needed to read one, and how a manifest stores that."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ from tokenstream.storage import FileInfo, urls
 
 SUMMED_BYTES = 32 << 10  # `index` stores a checksum for each such stretch of each file.
 
-# The bytes from a start to a stop of one of a token file's files, by its number.
+# The bytes from a start to a stop of one of a pretokenized file's files, by its number.
 ReadRange = Callable[[int, int, int], bytes | memoryview]
 
 
 class TokenOptions(NamedTuple):
-    """What a Source says about its token files."""
+    """What a Source says about its pretokenized files."""
 
     dtype: str | None = None
     delimiter: Delimiter | None = None
@@ -34,7 +34,7 @@ class TokenOptions(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenFile:
+class PretokenizedFile:
     """A file of tokens, with the partners that hold its boundaries and masks."""
 
     format: str
@@ -141,7 +141,7 @@ class TokenFile:
         }
 
     @classmethod
-    def from_stored(cls, stored: dict[str, Any], base: str) -> "TokenFile":
+    def from_stored(cls, stored: dict[str, Any], base: str) -> "PretokenizedFile":
         return cls(
             format=stored["format"],
             identity=stored["identity"],

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenstream.catalog.catalog import Catalog, with_indexes
 from tokenstream.catalog.listing import Shard
-from tokenstream.catalog.token_files.outline import outline
+from tokenstream.catalog.pretokenized.outline import outline
 from tokenstream.formats.samples.describe import SAMPLE_PAYLOAD
 from tokenstream.storage import Storage, urls
 
@@ -18,18 +18,20 @@ _NUMBERED = re.compile(r"(.*?)(\d+)(\D*)", re.DOTALL)
 
 def as_read(catalog: Catalog, storage: Storage, *, whole: bool, progress: bool = True) -> Catalog:
     """`whole` asks for every document's length, which takes a scan. An index changes nothing."""
-    files = [s.token_file for s in catalog.shards if s.token_file and not s.token_file.needs_scan]
+    files = [
+        s.pretokenized for s in catalog.shards if s.pretokenized and not s.pretokenized.needs_scan
+    ]
     if not files and not any(shard.is_outline for shard in catalog.shards):
         return catalog
     if not whole and sum(file.tokens for file in files) > FEW_TOKENS:
         return Catalog([_in_ranges(shard) for shard in catalog.shards], catalog.growing)
-    items = [s.token_file if s.token_file and s.is_outline else s for s in catalog.shards]
+    items = [s.pretokenized if s.pretokenized and s.is_outline else s for s in catalog.shards]
     shards = with_indexes(items, storage, lock_name=catalog.digest, progress=progress)
     return Catalog(_joined(shards), catalog.growing)
 
 
 def _in_ranges(shard: Shard) -> Shard:
-    file = shard.token_file
+    file = shard.pretokenized
     return outline(file, shard) if file and not (file.needs_scan or shard.is_outline) else shard
 
 
@@ -52,16 +54,18 @@ def _joined(shards: list[Shard]) -> list[Shard]:
 def _follows(shard: Shard, before: Shard) -> bool:
     """Whether it is the next file of the same series."""
     own, other = (_NUMBERED.fullmatch(urls.redact(each.url)) for each in (shard, before))
-    if not (own and other and shard.token_file and before.token_file and "head" in before.entry):
+    if not (
+        own and other and shard.pretokenized and before.pretokenized and "head" in before.entry
+    ):
         return False
     is_next = (own[1], int(own[2]), own[3]) == (other[1], int(other[2]) + 1, other[3])
-    return is_next and shard.token_file.kinds == before.token_file.kinds
+    return is_next and shard.pretokenized.kinds == before.pretokenized.kinds
 
 
 def _changed(shard: Shard, run: int, *, tokens: int, samples: int = 0) -> Shard:
     """With more or fewer of them in one run."""
-    assert shard.token_file
-    file, entry = shard.token_file, shard.entry
+    assert shard.pretokenized
+    file, entry = shard.pretokenized, shard.entry
 
     def plus(column: list[int], more: int) -> list[int]:
         changed = column.copy()

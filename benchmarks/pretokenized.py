@@ -1,4 +1,4 @@
-"""Other trainers' token files, read in place: start-up, speed, skew and the amount fetched."""
+"""Pretokenized files, read in place: start-up, speed, skew and the amount fetched."""
 
 import argparse
 import os
@@ -142,7 +142,7 @@ def remote(runner: Runner, folder: Path, options: argparse.Namespace) -> list[Ta
         for delay in (0, bucket.DELAY_SECONDS):
             server, s3 = stack.enter_context(bucket.delayed_minio(folder / f"minio-{delay}", delay))
             variables = environment.offline_variables(options.scratch) | s3
-            own = Runner("benchmarks.token_files", options.scratch, environment=variables)
+            own = Runner("benchmarks.pretokenized", options.scratch, environment=variables)
             stack.enter_context(own)
             for name, (local, reading) in sources.items():
                 url, files = bucket.uploaded(server, local)
@@ -207,7 +207,7 @@ def main() -> None:
     print(f"{hardware()}. Long documents.")
     with (
         environment.scratch_folder(options.folder) as scratch,
-        Runner("benchmarks.token_files", scratch) as runner,
+        Runner("benchmarks.pretokenized", scratch) as runner,
     ):
         os.environ["TOKENSTREAM_CACHE"] = str(scratch / "cache")
         options.scratch, folder = scratch, (options.corpus or scratch).resolve()

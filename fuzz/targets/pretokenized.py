@@ -1,4 +1,4 @@
-"""One of a token file's partners, headers or stored tables. The first byte says which."""
+"""One of a pretokenized file's partners, headers or stored tables. The first byte says which."""
 
 import gzip
 import json
@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import tokenstream as ts
-from fuzz.samples import token_files
+from fuzz.samples import pretokenized
 from fuzz.targets import BaseTarget
-from tokenstream.catalog.token_files import views
+from tokenstream.catalog.pretokenized import views
 from tokenstream.formats import compression, npy
 from tokenstream.formats.tokens.table import decode_placement
 
@@ -32,7 +32,7 @@ class Target(BaseTarget):
     def __init__(self, scratch: Path) -> None:
         super().__init__(scratch)
         self._folder = scratch / "files"
-        self._stored = token_files(self._folder)
+        self._stored = pretokenized(self._folder)
 
     def seeds(self) -> list[bytes]:
         stored = self._stored | {"c.csv.gz": gzip.decompress(self._stored["c.csv.gz"])}

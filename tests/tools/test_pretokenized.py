@@ -1,4 +1,4 @@
-"""The tools on token files, and token files in remote places."""
+"""The tools on pretokenized files, and pretokenized files in remote places."""
 
 import json
 import shutil
@@ -8,9 +8,9 @@ from typer.testing import CliRunner
 
 import tokenstream as ts
 from tests.storage.test_streaming import copy
+from tests.support import pretokenized as files
 from tests.support import streams
-from tests.support import token_files as files
-from tests.support.token_files import END, segments
+from tests.support.pretokenized import END, segments
 from tokenstream.cli import app
 
 DOCUMENTS = files.documents()
@@ -99,7 +99,7 @@ def test_index_takes_in_new_files_and_can_lie_elsewhere(tmp_path):
 
 
 @pytest.mark.parametrize("place", ["r2", "http", "ipfs"])
-def test_remote_token_files_give_the_batches_of_local_ones(place, tmp_path, monkeypatch, request):
+def test_remote_pretokenized_give_the_batches_of_local_ones(place, tmp_path, monkeypatch, request):
     files.shrink(monkeypatch, in_ranges=True)
     root, sources = tmp_path / "data", {}
     for write in (files.neox, files.nanogpt, files.dolma, files.saved_dataset, files.parquet):

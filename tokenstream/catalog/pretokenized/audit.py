@@ -1,4 +1,4 @@
-"""Reading every byte of a token file, to see that it is whole and that its values make sense."""
+"""Reading every byte of a pretokenized file, to see that it is whole and makes sense."""
 
 from dataclasses import replace
 
@@ -6,19 +6,19 @@ import numpy as np
 
 from tokenstream.catalog.catalog import Run
 from tokenstream.catalog.containers.base import mismatch
-from tokenstream.catalog.listing import Shard, token_shard
+from tokenstream.catalog.listing import Shard, pretokenized_shard
+from tokenstream.catalog.pretokenized.documents import documents_of
+from tokenstream.catalog.pretokenized.layout import SUMMED_BYTES, PretokenizedFile
+from tokenstream.catalog.pretokenized.scanning import scan_tokens, stored_sums
 from tokenstream.catalog.runs import RunReader
-from tokenstream.catalog.token_files.documents import documents_of
-from tokenstream.catalog.token_files.layout import SUMMED_BYTES, TokenFile
-from tokenstream.catalog.token_files.scanning import scan_tokens, stored_sums
 from tokenstream.errors import DamagedError, NotFoundError
 from tokenstream.storage import Storage, urls
 
 
 def audit_tokens(storage: Storage, shard: Shard, *, checksums_only: bool) -> int:
     """Returns its number of documents."""
-    assert shard.token_file
-    file = shard.token_file
+    assert shard.pretokenized
+    file = shard.pretokenized
     if not shard.is_outline:
         _compare_sums(storage, shard, file)
         if checksums_only:
@@ -29,14 +29,17 @@ def audit_tokens(storage: Storage, shard: Shard, *, checksums_only: bool) -> int
             f"The index of {file.label} is wrong about its documents. Remove the manifest and the "
             "index, and run `tokenstream index` on the folder."
         )
-    scanned, reader = token_shard(file, entry, index_file, {}), RunReader(storage.without_cache())
+    scanned, reader = (
+        pretokenized_shard(file, entry, index_file, {}),
+        RunReader(storage.without_cache()),
+    )
     for number, count in enumerate(entry["runs"]["samples"]):
         for _ in documents_of(reader.fetch(Run(scanned, number)), range(count), skips_nulls=True):
             pass  # Its ids and masks are checked as they are read.
     return sum(entry["runs"]["samples"])
 
 
-def _compare_sums(storage: Storage, shard: Shard, file: TokenFile) -> None:
+def _compare_sums(storage: Storage, shard: Shard, file: PretokenizedFile) -> None:
     stated = np.frombuffer(RunReader(storage).index_file(shard)[shard.entry["sums_at"] :], "<u8")
     for number, (url, size, _) in enumerate(file.files):
         label = urls.redact(url)

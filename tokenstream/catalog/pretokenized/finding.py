@@ -1,4 +1,4 @@
-"""From a source's URLs to its shards, token files among them."""
+"""From a source's URLs to its shards, pretokenized files among them."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from tokenstream.catalog.listing import Lister, Listing, Shard
+from tokenstream.catalog.pretokenized import doubts, names
+from tokenstream.catalog.pretokenized.layout import PretokenizedFile, TokenOptions
+from tokenstream.catalog.pretokenized.outline import outline
+from tokenstream.catalog.pretokenized.partners import with_masks, without_partners
+from tokenstream.catalog.pretokenized.probing import probe
 from tokenstream.catalog.skipping import SKIPPABLE
-from tokenstream.catalog.token_files import doubts, names
-from tokenstream.catalog.token_files.layout import TokenFile, TokenOptions
-from tokenstream.catalog.token_files.outline import outline
-from tokenstream.catalog.token_files.partners import with_masks, without_partners
-from tokenstream.catalog.token_files.probing import probe
 from tokenstream.errors import DamagedError, DataError, NotFoundError, StorageError
 from tokenstream.formats.tokens.columns import MASK
 from tokenstream.runtime.threads import prefetch_map
@@ -23,7 +23,7 @@ OnDamage = Callable[[Exception, str], None]  # with the file's URL, which is the
 _REMOTE_THREADS = 32
 
 
-def list_with_token_files(
+def list_with_pretokenized(
     locations: Sequence[str],
     storage: Storage,
     options: TokenOptions,
@@ -31,7 +31,7 @@ def list_with_token_files(
     on_damage: OnDamage | None = None,
     uses_manifests: bool = True,
 ) -> Listing:
-    """Like `list_source`. A token file that no manifest lists comes as an outline."""
+    """Like `list_source`. A pretokenized file that no manifest lists comes as an outline."""
     lister = _TokenLister(storage, locations, options, uses_manifests)
     items, growing = lister.list_all()
     pairs = with_masks(without_partners(items, storage, lister.file), storage, options)
@@ -64,22 +64,22 @@ def list_with_token_files(
     listed = [found.get(item.url, item) for item, _ in pairs]
     items = [_as_asked(item, options) for item in listed if item]
     for item in items:
-        if isinstance(item, Shard) and item.token_file and item.token_file.size:
+        if isinstance(item, Shard) and item.pretokenized and item.pretokenized.size:
             if item.is_outline:
-                doubts.warn_of_contents(storage, item.token_file)
+                doubts.warn_of_contents(storage, item.pretokenized)
             if options.mask_field == MASK:
-                doubts.warn_of_unused(item.token_file)
+                doubts.warn_of_unused(item.pretokenized)
             break
     return Listing(items, growing)
 
 
 def _as_asked(item: Shard | FileInfo, options: TokenOptions) -> Shard | FileInfo:
     """Refuse options that would have no effect."""
-    if not isinstance(item, Shard) or not (file := item.token_file):
+    if not isinstance(item, Shard) or not (file := item.pretokenized):
         if options.describes_arrays:
             raise DataError(
                 f"{urls.redact(item.url)} is a shard, which says itself what its documents are. "
-                "dtype, delimiter_id and mask_url are for token files: leave them out."
+                "dtype, delimiter_id and mask_url are for pretokenized files: leave them out."
             )
         return item
     if item.is_outline:
@@ -90,11 +90,11 @@ def _as_asked(item: Shard | FileInfo, options: TokenOptions) -> Shard | FileInfo
             "tokenstream.json and run `tokenstream index` again."
         )
     if options.mask_field is None and not item.is_sequential:
-        return item._replace(token_file=replace(file, columns=file.columns[:1]))
+        return item._replace(pretokenized=replace(file, columns=file.columns[:1]))
     return item
 
 
-def _contradicted(file: TokenFile, options: TokenOptions) -> str | None:
+def _contradicted(file: PretokenizedFile, options: TokenOptions) -> str | None:
     (ids, *masks), asked, stored = file.columns, options.delimiter, file.delimiter
     if asked and file.format == "llm.c":
         asked = asked._replace(is_first=True)
@@ -110,7 +110,7 @@ def _contradicted(file: TokenFile, options: TokenOptions) -> str | None:
 
 
 class _TokenLister(Lister):
-    """Where shards and token files lie together, the shards are the data."""
+    """Where shards and pretokenized files lie together, the shards are the data."""
 
     endings = (*Lister.endings, *names.ENDINGS)
 

@@ -1,4 +1,4 @@
-"""A fetched run of a token file, one document at a time, for the tools."""
+"""A fetched run of a pretokenized file, one document at a time, for the tools."""
 
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple

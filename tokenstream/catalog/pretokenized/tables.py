@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenstream.catalog.token_files.layout import TokenFile
+from tokenstream.catalog.pretokenized.layout import PretokenizedFile
 from tokenstream.errors import DataError, TokenstreamError, require
 from tokenstream.formats.parquet import refuse_joined_files
 from tokenstream.formats.tokens import headers, rows
@@ -131,12 +131,12 @@ def check_ending(storage: Storage, file: FileInfo, head: bytes) -> None:
             raise headers.restore(f"{label} lacks the end of an Arrow stream, so it was cut short")
 
 
-def record_dtype(file: TokenFile) -> np.dtype[Any]:
+def record_dtype(file: PretokenizedFile) -> np.dtype[Any]:
     """A decoded file's plain bytes are a record for each token, however they are cut in blocks."""
     return np.dtype([(kind.field, kind.dtype) for kind in file.kinds])
 
 
-def as_records(file: TokenFile, reader: RowReader, batch: Rows) -> Rows:
+def as_records(file: PretokenizedFile, reader: RowReader, batch: Rows) -> Rows:
     """With one column, of records, and no padding."""
     values = batch.values[0]
     if len(file.columns) > 1:
@@ -146,7 +146,7 @@ def as_records(file: TokenFile, reader: RowReader, batch: Rows) -> Rows:
     return rows.compact(batch._replace(values=[values]))
 
 
-def plain_bytes(storage: Storage, file: TokenFile, group: int, row: int) -> Iterator[bytes]:
+def plain_bytes(storage: Storage, file: PretokenizedFile, group: int, row: int) -> Iterator[bytes]:
     """From a row group on, which begins at that row."""
     reader = RowReader(file.columns, None, file.label, row)
     with open_table(storage, file.files[0], file.format) as table:

@@ -1,4 +1,4 @@
-"""The same documents in each kind of token file, from its own library where one installs."""
+"""The same documents in each kind of pretokenized file, from its own library where one installs."""
 
 import csv
 import gzip
@@ -13,7 +13,7 @@ import pyarrow.parquet
 import tokenstream as ts
 from tests.support import streams
 from tokenstream.catalog.containers import pieces
-from tokenstream.catalog.token_files import boundaries, views
+from tokenstream.catalog.pretokenized import boundaries, views
 from tokenstream.formats.tokens import builder
 
 END = 60_000

@@ -1,4 +1,4 @@
-"""The names by which token files and their partners go."""
+"""The names by which pretokenized files and their partners go."""
 
 import re
 

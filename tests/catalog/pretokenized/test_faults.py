@@ -1,4 +1,4 @@
-"""Token files that are damaged, incomplete or wrongly described."""
+"""Pretokenized files that are damaged, incomplete or wrongly described."""
 
 import json
 import os
@@ -9,9 +9,9 @@ import pyarrow.parquet
 import pytest
 
 import tokenstream as ts
+from tests.support import pretokenized as files
 from tests.support import streams
-from tests.support import token_files as files
-from tests.support.token_files import END, segments
+from tests.support.pretokenized import END, segments
 
 DOCUMENTS = files.documents()
 
@@ -166,7 +166,7 @@ def test_options_that_are_plainly_wrong_get_a_warning(stored, options, words, tm
 
 def test_options_that_would_have_no_effect_are_refused(tmp_path):
     shards = streams.write(tmp_path / "shards", {"a": [1, 2]})
-    with pytest.raises(ts.DataError, match="are for token files"):
+    with pytest.raises(ts.DataError, match="are for pretokenized files"):
         segments(ts.Source(shards, dtype="uint16"))
     prefix = files.write_megatron(tmp_path / "tokens/a", DOCUMENTS)
     with pytest.raises(ts.DataError, match="holds uint16, and dtype is uint32"):
@@ -208,7 +208,7 @@ def test_once_indexed_no_changed_byte_changes_a_batch(write, packing, tmp_path, 
     ts.index(write(tmp_path, files.documents(60)).source(url=tmp_path))
     expected = segments(tmp_path, packing=packing, order=2)
     manifest = json.loads((tmp_path / "tokenstream.json").read_text())
-    names = [name for shard in manifest["shards"] for name, *_ in shard["token_file"]["files"]]
+    names = [name for shard in manifest["shards"] for name, *_ in shard["pretokenized"]["files"]]
     rng, raised = np.random.default_rng(0), 0
     for path in [*(tmp_path / name for name in names), *(tmp_path / "_index").glob("*.idx")]:
         stored = path.read_bytes()
@@ -226,7 +226,7 @@ def test_once_indexed_no_changed_byte_changes_a_batch(write, packing, tmp_path, 
 @pytest.mark.parametrize("options", [{}, {"delimiter_id": END}])
 @pytest.mark.parametrize("order", [1, 2])
 def test_a_damaged_block_is_skipped_and_counted(options, order, tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenstream.catalog.token_files.views.FEW_TOKENS", 0)
+    monkeypatch.setattr("tokenstream.catalog.pretokenized.views.FEW_TOKENS", 0)
     tokens = np.where(np.arange(1_000_000) % 500 == 499, END, 1).astype("u2")
     files.write_megatron(tmp_path / "a", np.split(tokens, 2000))
     ts.index(ts.Source(tmp_path, **options))

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from tokenstream.catalog.listing import Shard
-from tokenstream.catalog.token_files import names
-from tokenstream.catalog.token_files.layout import TokenOptions
+from tokenstream.catalog.pretokenized import names
+from tokenstream.catalog.pretokenized.layout import TokenOptions
 from tokenstream.errors import DataError, NotFoundError
 from tokenstream.formats.tokens.headers import is_megatron_index
 from tokenstream.storage import FileInfo, Storage, expand, urls
@@ -49,7 +49,7 @@ def with_masks(
 ) -> list[tuple[Item, FileInfo | None]]:
     """The items that are no masks, each with its mask. They are paired by their order."""
     masks = [file for url in options.mask_urls for file in _files_at(storage, url)]
-    if not masks and (options.describes_arrays or any(map(_is_token_shard, items))):
+    if not masks and (options.describes_arrays or any(map(_is_pretokenized, items))):
         masks = [i for i in items if isinstance(i, FileInfo) and names.is_mask_name(i.url)]
     taken = {mask.url for mask in masks}
     tokens = [item for item in items if item.url not in taken]
@@ -63,8 +63,8 @@ def with_masks(
     return list(zip(tokens, masks, strict=True))
 
 
-def _is_token_shard(item: Item) -> bool:
-    return isinstance(item, Shard) and item.token_file is not None
+def _is_pretokenized(item: Item) -> bool:
+    return isinstance(item, Shard) and item.pretokenized is not None
 
 
 def _files_at(storage: Storage, pattern: str) -> list[FileInfo]:

@@ -1,4 +1,4 @@
-"""What kind of token file one is, from its first bytes and its partners. Nothing is guessed."""
+"""A pretokenized file's kind, from its first bytes and its partners. Nothing is guessed."""
 
 import re
 from contextlib import closing
@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokenstream.catalog.token_files import boundaries, names, tables
-from tokenstream.catalog.token_files.layout import TokenFile, TokenOptions
+from tokenstream.catalog.pretokenized import boundaries, names, tables
+from tokenstream.catalog.pretokenized.layout import PretokenizedFile, TokenOptions
 from tokenstream.errors import DataError
 from tokenstream.formats import compression, npy, tar
 from tokenstream.formats.index.manifest import checksum, digest
@@ -27,8 +27,8 @@ _CSV_ROW = re.compile(rb"^\d+,(\d+),[^\n]*\s*\Z", re.MULTILINE)
 
 def probe(
     storage: Storage, file: FileInfo, options: TokenOptions, mask: FileInfo | None = None
-) -> TokenFile | None:
-    """None for a file that is no token file."""
+) -> PretokenizedFile | None:
+    """None for a file that is no pretokenized file."""
     prober = _Prober(storage, file, options)
     if (found := prober.recognise()) is None:
         return None
@@ -60,7 +60,7 @@ class _Prober:
         tail = self._read(self._file, size - _TAIL_SIZE, size) if size > HEAD_SIZE else b""
         return checksum(self.head + tail)
 
-    def recognise(self) -> TokenFile | None:
+    def recognise(self) -> PretokenizedFile | None:
         """Partners come first, since bare ids may begin with any bytes."""
         head, options, label = self.head, self._options, self._label
         if array := headers.read_llmc_header(head, label):
@@ -84,7 +84,7 @@ class _Prober:
             return None
         return self._flat("bare", self._bare_array())
 
-    def with_mask(self, found: TokenFile, mask: FileInfo | None) -> TokenFile:
+    def with_mask(self, found: PretokenizedFile, mask: FileInfo | None) -> PretokenizedFile:
         mask = mask or self._partner(".ds", ".ds.loss")
         if mask is None and found.format == "megatron":
             mask = self._partner(names.MEGATRON_TOKENS, names.NEOX_LABELS)
@@ -112,7 +112,9 @@ class _Prober:
         column = Column(urls.name(mask.url), role, array.dtype, len(found.files), array.offset)
         return replace(found, files=(*found.files, mask), columns=(*found.columns, column))
 
-    def _flat(self, format: str, array: Array, *partners: FileInfo, by: str = "") -> TokenFile:
+    def _flat(
+        self, format: str, array: Array, *partners: FileInfo, by: str = ""
+    ) -> PretokenizedFile:
         """`by` names what states the number of tokens, where its own header does not."""
         expected = array.offset + array.length * np.dtype(array.dtype).itemsize
         if expected > self._file.size or (expected < self._file.size and format != "dolma"):
@@ -120,7 +122,7 @@ class _Prober:
                 f"{self._label} has {self._file.size:,} bytes, and {by or 'its header'} asks for "
                 f"{expected:,}: one of them was cut short or replaced"
             )
-        return TokenFile(
+        return PretokenizedFile(
             format=format,
             identity="",
             files=(self._file, *partners),
@@ -145,7 +147,7 @@ class _Prober:
             )
         return Array(dtype, 0, count)
 
-    def megatron(self, index: FileInfo) -> TokenFile:
+    def megatron(self, index: FileInfo) -> PretokenizedFile:
         label = urls.redact(index.url)
         stated = headers.read_megatron_index(self._read(index, 0, 64), index.size, label)
         end = 0
@@ -160,7 +162,7 @@ class _Prober:
             raise boundaries.disagreement(found, "its last document does not end with the data")
         return found
 
-    def _datatrove(self) -> TokenFile:
+    def _datatrove(self) -> PretokenizedFile:
         index, metadata = self._partner(".ds", ".ds.index"), self._partner(".ds", ".ds.metadata")
         dtype, counts = self._options.dtype, {}
         if metadata:
@@ -179,7 +181,7 @@ class _Prober:
             found = self._flat("datatrove", array, *filter(None, [index]), by=by)
         return replace(found, documents=index.size // 8, ends=1) if index else found
 
-    def _dolma(self, spans: FileInfo) -> TokenFile:
+    def _dolma(self, spans: FileInfo) -> PretokenizedFile:
         """A file that was never closed ends in zeros, so only the CSV tells its length."""
         dtype, delimiter, by = self._options.dtype, self._options.delimiter, urls.name(spans.url)
         if dtype and delimiter and self._file.size:
@@ -205,12 +207,12 @@ class _Prober:
             "was cut short, restore it. If its writer never closed it, give Source its dtype."
         )
 
-    def _table(self, format: str) -> TokenFile:
+    def _table(self, format: str) -> PretokenizedFile:
         tables.check_ending(self._storage, self._file, self.head)
         with tables.open_table(self._storage, self._file, format) as table:
             field, mask_field = self._options.field, self._options.mask_field
             columns, unused = rows.choose_columns(table.schema, field, mask_field, self._label)
-        return TokenFile(
+        return PretokenizedFile(
             format=format,
             identity="",
             files=(self._file,),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenstream.catalog.token_files.layout import ReadRange, TokenFile
+from tokenstream.catalog.pretokenized.layout import PretokenizedFile, ReadRange
 from tokenstream.errors import DamagedError
 from tokenstream.formats.index.table import Integers
 from tokenstream.formats.text import read_text, split_lines
@@ -71,7 +71,7 @@ class _Rising:
 class StoredIndex:
     """Megatron's or datatrove's. Both can be read by range."""
 
-    def __init__(self, file: TokenFile, read: ReadRange) -> None:
+    def __init__(self, file: PretokenizedFile, read: ReadRange) -> None:
         self._file, self._read = file, read
         self._is_megatron = file.format == "megatron"
         self._fault = disagreement(file, "its documents do not lie end to end")
@@ -133,12 +133,12 @@ class StoredIndex:
         return np.frombuffer(data, dtype).astype(np.int64)
 
 
-def read_ids(file: TokenFile, read: ReadRange, start: int, stop: int) -> NDArray[Any]:
+def read_ids(file: PretokenizedFile, read: ReadRange, start: int, stop: int) -> NDArray[Any]:
     data = read(0, file.offsets_of(start)[0], file.offsets_of(stop)[0]) if start < stop else b""
     return np.frombuffer(data, file.dtypes[0])
 
 
-def all_ends(storage: Storage, file: TokenFile, read: ReadRange) -> Iterator[Integers]:
+def all_ends(storage: Storage, file: PretokenizedFile, read: ReadRange) -> Iterator[Integers]:
     """Where each of its documents ends, in portions."""
     if file.ends and file.format == "dolma":
         yield from _ends_in_csv(storage, file)
@@ -152,7 +152,7 @@ def all_ends(storage: Storage, file: TokenFile, read: ReadRange) -> Iterator[Int
         yield np.array([file.tokens])
 
 
-def _all_ids(storage: Storage, file: TokenFile) -> Iterator[tuple[int, NDArray[Any]]]:
+def _all_ids(storage: Storage, file: PretokenizedFile) -> Iterator[tuple[int, NDArray[Any]]]:
     dtype, start, rest = file.dtypes[0], 0, b""
     with closing(storage.stream(file.url, file.columns[0].offset)) as chunks:
         for chunk in chunks:
@@ -181,7 +181,7 @@ def csv_spans(storage: Storage, url: str) -> Iterator[tuple[int, int, int]]:
             raise headers.restore(cause) from None
 
 
-def _ends_in_csv(storage: Storage, file: TokenFile) -> Iterator[Integers]:
+def _ends_in_csv(storage: Storage, file: PretokenizedFile) -> Iterator[Integers]:
     ends, reached = [], 0
     for line, start, end in csv_spans(storage, file.files[file.ends].url):
         if start != reached or end > file.tokens:
@@ -196,6 +196,6 @@ def _ends_in_csv(storage: Storage, file: TokenFile) -> Iterator[Integers]:
     yield np.array(ends, np.int64)
 
 
-def disagreement(file: TokenFile, cause: str) -> DamagedError:
+def disagreement(file: PretokenizedFile, cause: str) -> DamagedError:
     index = urls.redact(file.files[file.ends].url)
     return headers.restore(f"The index {index} disagrees with {urls.name(file.url)}: {cause}")

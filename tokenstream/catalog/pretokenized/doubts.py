@@ -1,4 +1,4 @@
-"""Signs that a token file is not read as its owner means it to be."""
+"""Signs that a pretokenized file is not read as its owner means it to be."""
 
 import logging
 import re
@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenstream.catalog.token_files.boundaries import read_ids
-from tokenstream.catalog.token_files.layout import TokenFile
-from tokenstream.catalog.token_files.scanning import uncached
+from tokenstream.catalog.pretokenized.boundaries import read_ids
+from tokenstream.catalog.pretokenized.layout import PretokenizedFile
+from tokenstream.catalog.pretokenized.scanning import uncached
 from tokenstream.storage import Storage
 
 _SAMPLES = (1 << 13, 1 << 16, 1 << 20)  # tokens, read until the delimiter is among them
@@ -22,7 +22,7 @@ _HELD_OUT = re.compile(r"(^|[\W_])(val|valid|validation|test|dev)([\W_]|$)")
 _log = logging.getLogger("tokenstream")
 
 
-def warn_of_contents(storage: Storage, file: TokenFile) -> None:
+def warn_of_contents(storage: Storage, file: PretokenizedFile) -> None:
     if not file.is_flat or not file.tokens:
         return
     for size in _SAMPLES:
@@ -61,7 +61,7 @@ def _sign_of_another_dtype(ids: NDArray[Any]) -> str | None:
     return None
 
 
-def warn_of_unused(file: TokenFile) -> None:
+def warn_of_unused(file: PretokenizedFile) -> None:
     if file.unused:
         _log.warning(
             "%s has %s, which is not used. Name a loss mask with Source(..., mask_field=...), and "
@@ -70,7 +70,7 @@ def warn_of_unused(file: TokenFile) -> None:
         )
 
 
-def warn_of_held_out(name: str, files: Sequence[TokenFile]) -> None:
+def warn_of_held_out(name: str, files: Sequence[PretokenizedFile]) -> None:
     """nanoGPT, llm.c and the Hub keep validation data beside the training data."""
     shared = set.intersection(*(set(file.label.split("/")) for file in files)) if files else set()
     paths = ["/".join(set(file.label.split("/")) - shared).lower() for file in files]

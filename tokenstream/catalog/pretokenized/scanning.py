@@ -1,4 +1,4 @@
-"""A token file's manifest entry and index file: every document's place, and perhaps checksums."""
+"""A pretokenized file's entry and index file: every document's place, and perhaps checksums."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tokenstream.catalog.token_files import boundaries, tables
-from tokenstream.catalog.token_files.layout import SUMMED_BYTES, ReadRange, TokenFile
+from tokenstream.catalog.pretokenized import boundaries, tables
+from tokenstream.catalog.pretokenized.layout import SUMMED_BYTES, PretokenizedFile, ReadRange
 from tokenstream.formats import limits
 from tokenstream.formats.chunks import ChunkReader
 from tokenstream.formats.index.builder import encode_index
@@ -23,7 +23,7 @@ class _NotInPlace(Exception):
     """A table whose values are compressed, or packed in bits."""
 
 
-def scan_tokens(storage: Storage, file: TokenFile) -> tuple[ShardEntry, bytes]:
+def scan_tokens(storage: Storage, file: PretokenizedFile) -> tuple[ShardEntry, bytes]:
     checksums = None
     more: dict[str, Any] = {}
     if file.is_flat:
@@ -58,12 +58,12 @@ def scan_tokens(storage: Storage, file: TokenFile) -> tuple[ShardEntry, bytes]:
             sum(run.samples - run.nulls for run in runs), [run.tokens for run in runs]
         ),
         sliced=checksums is None,
-        token_file=file.stored(),
+        pretokenized=file.stored(),
     )
     return entry | more, index
 
 
-def stored_sums(storage: Storage, file: TokenFile, number: int) -> bytes:
+def stored_sums(storage: Storage, file: PretokenizedFile, number: int) -> bytes:
     """The checksums of one of its files, as an index holds them."""
     url, size, _ = file.files[number]
     with closing(storage.stream(url)) as chunks:
@@ -75,7 +75,7 @@ def stored_sums(storage: Storage, file: TokenFile, number: int) -> bytes:
     return sums.tobytes()
 
 
-def uncached(storage: Storage, file: TokenFile) -> ReadRange:
+def uncached(storage: Storage, file: PretokenizedFile) -> ReadRange:
     def read(number: int, start: int, stop: int) -> bytes:
         url, size, _ = file.files[number]
         return storage.read_range(url, start, stop, object_size=size)
@@ -83,11 +83,11 @@ def uncached(storage: Storage, file: TokenFile) -> ReadRange:
     return read
 
 
-def _builder(file: TokenFile) -> RunBuilder:
+def _builder(file: PretokenizedFile) -> RunBuilder:
     return RunBuilder([dtype.itemsize for dtype in file.dtypes], file.bytes_per_token)
 
 
-def _scan_flat(storage: Storage, file: TokenFile) -> tuple[list[BuiltRun], dict[str, Any]]:
+def _scan_flat(storage: Storage, file: PretokenizedFile) -> tuple[list[BuiltRun], dict[str, Any]]:
     builder, read, reached, first_length = _builder(file), uncached(storage, file), 0, 0
     builder.begin_array(file.offsets_of(0))
     for ends in filter(len, boundaries.all_ends(storage, file, read)):
@@ -101,7 +101,7 @@ def _scan_flat(storage: Storage, file: TokenFile) -> tuple[list[BuiltRun], dict[
     return builder.runs, {}
 
 
-def _scan_in_place(storage: Storage, file: TokenFile) -> list[BuiltRun]:
+def _scan_in_place(storage: Storage, file: PretokenizedFile) -> list[BuiltRun]:
     if file.format == "parquet":
         raise _NotInPlace
     builder, reader = _builder(file), RowReader(file.columns, file.delimiter, file.label)
@@ -118,7 +118,7 @@ def _scan_in_place(storage: Storage, file: TokenFile) -> list[BuiltRun]:
 
 
 def _scan_decoded(
-    storage: Storage, file: TokenFile
+    storage: Storage, file: PretokenizedFile
 ) -> tuple[list[BuiltRun], list[str], dict[str, Any]]:
     builder = RunBuilder([file.bytes_per_token], file.bytes_per_token)
     reader = RowReader(file.columns, file.delimiter, file.label)
