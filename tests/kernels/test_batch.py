@@ -6,6 +6,20 @@ import pytest
 from tests.support.twins import REFUSED, agreed, spoil
 
 
+@pytest.fixture
+def both(both):
+    """Each kernel as a function of one batch, which it makes between two others."""
+
+    def for_one(module):
+        def assemble(slices, out, seq_len, pad_id):
+            others = [(slices, np.empty_like(out)) for _ in range(2)]
+            return module.assemble([others[0], (slices, out), others[1]], seq_len, pad_id)[1]
+
+        return SimpleNamespace(assemble=assemble)
+
+    return [for_one(module) for module in both]
+
+
 def random_buffer(random, size, shape):
     dtype = random.choice(["u1", "u2", "u4", "i8"])
     inner = random.choice(np.arange(1, size), random.integers(0, size // 3), replace=False)

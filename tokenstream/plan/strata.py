@@ -105,7 +105,8 @@ class StratifiedPass:
 
     def _divided(self, part: Part, at: int, *, keep_first: bool, keep_last: bool) -> Iterator[Part]:
         """A run's part as windows, in the order of reading. `at` is its place in the pass."""
-        cuts = np.unique(np.clip(self._cuts_of(part.run), part.start, part.stop)).tolist()
+        inside = {cut for cut in self._cuts_of(part.run).tolist() if part.start < cut < part.stop}
+        cuts = [part.start, *sorted(inside), part.stop]
         order = shuffle_between(len(cuts) - 1, keep_first, keep_last, *self._seed, "run", at)
         memory, tokens = int(self._runs.memory[part.run]), int(self._runs.tokens[part.run])
         for number in order.tolist():

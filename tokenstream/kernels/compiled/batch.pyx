@@ -28,7 +28,11 @@ cdef struct Slice:
     Py_ssize_t first  # of its segments
     Py_ssize_t last
 
-cdef struct Batch:
+cdef struct Batch:  # It starts as zeros.
+    Batch* next
+    Slice* slices
+    Py_ssize_t count  # of slices
+    Py_ssize_t size
     int64_t* ids
     int64_t* labels
     int64_t* positions
@@ -42,49 +46,70 @@ cdef struct Batch:
     int64_t padding[KINDS_OF_PADDING]
 
 
-def assemble(slices, cnp.ndarray out not None, Py_ssize_t seq_len, int64_t pad_id):
-    cdef Batch batch
-    cdef cnp.npy_intp edge_count = 1
-    cdef Py_ssize_t number, count = len(slices), size, filled = 0
-    cdef cnp.ndarray edges
+def assemble(batches, Py_ssize_t seq_len, int64_t pad_id):
+    cdef list jobs = [_Job(slices, out, seq_len, pad_id) for slices, out in batches]
+    cdef Batch* first = NULL
     cdef bint is_sound = True
-    if cnp.PyArray_NDIM(out) != 3 or out.shape[0] % 2 == 0 or out.shape[2] != seq_len:
-        raise ValueError("the batch has the wrong shape")
-    batch.codebooks, size = out.shape[0] // 2, out.shape[1] * seq_len
-    if not batch.codebooks or not 0 < size <= INT32_MAX:
-        raise ValueError("the batch has the wrong shape")
-    batch.ids = integers(out, cnp.PyArray_SIZE(out))
-    batch.labels = batch.ids + batch.codebooks * size
-    batch.positions = batch.labels + batch.codebooks * size
-    batch.seq_len, batch.pad_id = seq_len, pad_id
-    batch.filled = batch.longest = batch.targets = 0
-    batch.padding = [0, 0, 0, 0]
-
-    cdef Slice* taken = <Slice*>malloc((count + 1) * sizeof(Slice))
-    if not taken:
-        raise MemoryError
-    try:
-        for number in range(count):
-            buffer, start, stop = slices[number]
-            taken[number] = _slice(buffer, start, stop, batch.codebooks)
-            if filled % seq_len + taken[number].stop - taken[number].start > seq_len:
-                raise ValueError("a slice crosses the end of a row")
-            filled += taken[number].stop - taken[number].start
-            edge_count += taken[number].last - taken[number].first
-        if filled != size:
-            raise ValueError("the slices do not fill the batch")
-        edges = cnp.PyArray_EMPTY(1, &edge_count, cnp.NPY_INT32, 0)
-        batch.edges = <int32_t*>cnp.PyArray_DATA(edges)
-        with nogil:
-            for number in range(count):
-                is_sound = is_sound and _append(&batch, &taken[number])
-            batch.edges[0] = size
-    finally:
-        free(taken)
+    cdef Py_ssize_t number
+    cdef _Job job
+    for job in reversed(jobs):
+        job.batch.next, first = first, &job.batch
+    with nogil:
+        while first and is_sound:
+            for number in range(first.count):
+                is_sound = is_sound and _append(first, &first.slices[number])
+            first.edges[0] = first.size
+            first = first.next
     if not is_sound:
         raise ValueError("a segment is malformed")
-    padding = (batch.padding[0], batch.padding[1], batch.padding[2], batch.padding[3])
-    return edges, batch.longest, batch.targets, padding
+    return [job.result() for job in jobs]
+
+
+cdef class _Job:
+    """One batch, checked and ready to be filled without the GIL."""
+
+    cdef Batch batch
+    cdef cnp.ndarray edges
+    cdef object alive
+
+    def __cinit__(self, slices, cnp.ndarray out not None, Py_ssize_t seq_len, int64_t pad_id):
+        cdef Batch* batch = &self.batch
+        cdef Slice* taken
+        cdef cnp.npy_intp edge_count = 1
+        cdef Py_ssize_t number, filled = 0
+        self.alive = slices, out
+        if cnp.PyArray_NDIM(out) != 3 or out.shape[0] % 2 == 0 or out.shape[2] != seq_len:
+            raise ValueError("the batch has the wrong shape")
+        batch.codebooks, batch.size = out.shape[0] // 2, out.shape[1] * seq_len
+        if not batch.codebooks or not 0 < batch.size <= INT32_MAX:
+            raise ValueError("the batch has the wrong shape")
+        batch.ids = integers(out, cnp.PyArray_SIZE(out))
+        batch.labels = batch.ids + batch.codebooks * batch.size
+        batch.positions = batch.labels + batch.codebooks * batch.size
+        batch.seq_len, batch.pad_id, batch.count = seq_len, pad_id, len(slices)
+        batch.slices = <Slice*>malloc((batch.count + 1) * sizeof(Slice))
+        if not batch.slices:
+            raise MemoryError
+        for number in range(batch.count):
+            buffer, start, stop = slices[number]
+            taken = batch.slices + number
+            taken[0] = _slice(buffer, start, stop, batch.codebooks)
+            if filled % seq_len + taken.stop - taken.start > seq_len:
+                raise ValueError("a slice crosses the end of a row")
+            filled += taken.stop - taken.start
+            edge_count += taken.last - taken.first
+        if filled != batch.size:
+            raise ValueError("the slices do not fill the batch")
+        self.edges = cnp.PyArray_EMPTY(1, &edge_count, cnp.NPY_INT32, 0)
+        batch.edges = <int32_t*>cnp.PyArray_DATA(self.edges)
+
+    def __dealloc__(self):
+        free(self.batch.slices)
+
+    cdef tuple result(self):
+        cdef int64_t* padding = self.batch.padding
+        paddings = padding[0], padding[1], padding[2], padding[3]
+        return self.edges, self.batch.longest, self.batch.targets, paddings
 
 
 cdef Slice _slice(buffer, int64_t start, int64_t stop, Py_ssize_t codebooks) except *:

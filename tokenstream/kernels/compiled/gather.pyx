@@ -76,28 +76,28 @@ def group_by_block(cnp.ndarray document, cnp.ndarray start, cnp.ndarray length, 
     cdef int64_t* block_of = integers(scratch, pieces)
     cdef int64_t* move
     cdef bint is_sound = True
-    with nogil:
-        # A counting sort. Each count stands two places on, so the sums end up in the right place.
-        memset(bounds, 0, (blocks + 2) * sizeof(int64_t))
-        edges[0] = 0
-        for piece in range(pieces):
-            is_sound = 0 <= lengths[piece] < LARGEST - edges[piece]
-            if is_sound and documents[piece] >= 0:
-                block_of[piece] = block = count_below(firsts, blocks + 1, documents[piece] + 1) - 1
-                is_sound = 0 <= block < blocks
-                if is_sound:
-                    bounds[block + 2] += 1
-            if not is_sound:
-                break
-            edges[piece + 1] = edges[piece] + lengths[piece]
-        for block in range(blocks):
-            bounds[block + 2] += bounds[block + 1]
-        for piece in range(pieces if is_sound else 0):
-            if documents[piece] >= 0:
-                move = moves + bounds[block_of[piece] + 1] * MOVE_COLUMNS
-                bounds[block_of[piece] + 1] += 1
-                move[0], move[1], move[2] = piece, documents[piece], starts[piece]
-                move[3], move[4] = lengths[piece], edges[piece]
+    # It keeps the GIL, since most windows take less time than handing that over.
+    # A counting sort. Each count stands two places on, so the sums end up in the right place.
+    memset(bounds, 0, (blocks + 2) * sizeof(int64_t))
+    edges[0] = 0
+    for piece in range(pieces):
+        is_sound = 0 <= lengths[piece] < LARGEST - edges[piece]
+        if is_sound and documents[piece] >= 0:
+            block_of[piece] = block = count_below(firsts, blocks + 1, documents[piece] + 1) - 1
+            is_sound = 0 <= block < blocks
+            if is_sound:
+                bounds[block + 2] += 1
+        if not is_sound:
+            break
+        edges[piece + 1] = edges[piece] + lengths[piece]
+    for block in range(blocks):
+        bounds[block + 2] += bounds[block + 1]
+    for piece in range(pieces if is_sound else 0):
+        if documents[piece] >= 0:
+            move = moves + bounds[block_of[piece] + 1] * MOVE_COLUMNS
+            bounds[block_of[piece] + 1] += 1
+            move[0], move[1], move[2] = piece, documents[piece], starts[piece]
+            move[3], move[4] = lengths[piece], edges[piece]
     if not is_sound:
         raise ValueError("a piece lies outside the blocks")
     return edge_array, move_array.reshape(-1, MOVE_COLUMNS)[: bounds[blocks]], bound_array[: blocks + 1]

@@ -5,6 +5,9 @@ from tokenstream.kernels.compiled.arrays cimport integers, new_integers
 
 cnp.import_array()
 
+cdef enum:
+    WORTH_THE_GIL = 4096  # Fewer items take less time than handing it over and getting it back.
+
 
 def random_keys(Py_ssize_t count, uint64_t seed):
     cdef cnp.ndarray keys = new_integers(count)
@@ -19,8 +22,7 @@ def permutation(Py_ssize_t count, uint64_t seed):
     cdef cnp.ndarray order = new_integers(count), scratch = new_integers(2 * count + 1)
     cdef int64_t* out = integers(order, count)
     cdef int64_t* room = integers(scratch, 2 * count + 1)
-    with nogil:
-        _permute(count, seed, out, room)
+    _permute_soon(count, seed, out, room)
     return order
 
 
@@ -46,18 +48,17 @@ def shuffle_stretch(cnp.ndarray lengths, int64_t start, int64_t stop, uint64_t s
     cdef int64_t* order = integers(scratch, 4 * count + 1)
     cdef int64_t* place_of = order + count
     cdef Py_ssize_t low = origin < start, free = max(0, count - low - (end > stop))
-    with nogil:
-        _permute(free, seed, order, order + 2 * count)
-        place_of[0], place_of[count - 1] = 0, count - 1
-        for place in range(free):
-            place_of[low + order[place]] = low + place
-        document, at = first, origin
-        while piece < count:
-            if length[document]:
-                place, piece = place_of[piece], piece + 1
-                out[place], out[count + place] = document, max(start - at, 0)
-                out[2 * count + place] = min(at + length[document], stop) - max(at, start)
-            document, at = document + 1, at + length[document]
+    _permute_soon(free, seed, order, order + 2 * count)
+    place_of[0], place_of[count - 1] = 0, count - 1
+    for place in range(free):
+        place_of[low + order[place]] = low + place
+    document, at = first, origin
+    while piece < count:
+        if length[document]:
+            place, piece = place_of[piece], piece + 1
+            out[place], out[count + place] = document, max(start - at, 0)
+            out[2 * count + place] = min(at + length[document], stop) - max(at, start)
+        document, at = document + 1, at + length[document]
     return pieces[:count], pieces[count : 2 * count], pieces[2 * count :]
 
 
@@ -66,6 +67,14 @@ cdef inline uint64_t _key(uint64_t seed, uint64_t item) noexcept nogil:
     key = (key ^ (key >> 30)) * 0xBF58476D1CE4E5B9ULL
     key = (key ^ (key >> 27)) * 0x94D049BB133111EBULL
     return key ^ (key >> 31)
+
+
+cdef void _permute_soon(Py_ssize_t count, uint64_t seed, int64_t* order, int64_t* room) noexcept:
+    if count < WORTH_THE_GIL:
+        _permute(count, seed, order, room)
+    else:
+        with nogil:
+            _permute(count, seed, order, room)
 
 
 cdef void _permute(Py_ssize_t count, uint64_t seed, int64_t* order, int64_t* room) noexcept nogil:

@@ -20,17 +20,22 @@ class Buffer(Protocol):
     codes: Integers  # of each segment: below 0 for padding
 
 
-def assemble(
-    slices: Sequence[tuple[Buffer, int, int]], out: Integers, seq_len: int, pad_id: int
-) -> tuple[NDArray[np.int32], int, int, tuple[int, ...]]:
-    """Join the slices, none of which crosses a row's end, into `out`.
+Slices = Sequence[tuple[Buffer, int, int]]
+# The segments' edges in the batch, the longest segment, the number of labels that carry loss, and
+# the positions of each kind of padding.
+Totals = tuple[NDArray[np.int32], int, int, tuple[int, ...]]
+
+
+def assemble(batches: Sequence[tuple[Slices, Integers]], seq_len: int, pad_id: int) -> list[Totals]:
+    """Join each batch's slices, none of which crosses a row's end, into its `out`.
 
     `out` is [2 * codebooks + 1, rows, seq_len] in size. In its memory lie the ids and the labels,
     each as [rows, codebooks, seq_len], and then the positions.
-
-    Returns the segments' edges in the batch, the longest segment, the number of labels that carry
-    loss, and the positions of each kind of padding.
     """
+    return [_assemble_one(slices, out, seq_len, pad_id) for slices, out in batches]
+
+
+def _assemble_one(slices: Slices, out: Integers, seq_len: int, pad_id: int) -> Totals:
     codebooks, size = len(out) // 2, out.shape[1] * seq_len
     if out.shape != (2 * codebooks + 1, out.shape[1], seq_len) or not codebooks or not size:
         raise ValueError("the batch has the wrong shape")

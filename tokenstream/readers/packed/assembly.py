@@ -1,6 +1,8 @@
 """From slices of buffers to a batch of tensors."""
 
 import math
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,17 +11,20 @@ import torch
 from numpy.typing import NDArray
 
 from tokenstream import kernels
+from tokenstream.kernels.twins.batch import Totals
 from tokenstream.plan.windows import Integers
 from tokenstream.readers.base import to_tensor
 from tokenstream.readers.packed.batch import PackedBatch, Trace
 from tokenstream.readers.packed.options import PackedOptions
-from tokenstream.readers.packed.prefetch import BufferSlice
+from tokenstream.readers.packed.prefetch import Buffers, BufferSlice
 from tokenstream.runtime.memory import Pool
+from tokenstream.runtime.threads import Promise
 from tokenstream.tokens.buffer import DAMAGED, EXCLUDED
 from tokenstream.tokens.source import TokenSource
 
 _CELLS_AT_ONCE = 3 << 18  # of int64
 _MOST_AT_ONCE = 8
+_MOST_CELLS_AHEAD = 1 << 22  # A larger batch is made only when it is asked for.
 
 
 class Made(NamedTuple):
@@ -27,8 +32,32 @@ class Made(NamedTuple):
     counts: dict[str, int]  # to be added when it is delivered
 
 
+class _Group:
+    """Batches that one call of the kernel fills: on another thread, or on the caller's if that
+    comes first.
+    """
+
+    def __init__(self, seq_len: int, pad_id: int) -> None:
+        self.batches: list[tuple[list[BufferSlice], Integers]] = []
+        self.spent: list[BufferSlice] = []  # what no later batch needs
+        self._options = seq_len, pad_id
+        self._claim = threading.Lock()
+        self._totals = Promise[list[Totals]]()
+
+    def fill(self) -> None:
+        if self._claim.acquire(blocking=False):
+            try:
+                self._totals.keep(kernels.batch.assemble(self.batches, *self._options))
+            except BaseException as error:
+                self._totals.fail(error)
+
+    def totals(self) -> list[Totals]:
+        self.fill()
+        return self._totals.result()
+
+
 class Assembler:
-    """On the caller's thread, since a kernel makes a batch sooner than a thread hands one on."""
+    """Takes one batch's rows at each step, up to two groups ahead, so that steps cost alike."""
 
     def __init__(
         self, batch_size: int, sources: Sequence[TokenSource], options: PackedOptions
@@ -41,29 +70,48 @@ class Assembler:
         self._shape = (2 * (self._stacked or 1) + 1, batch_size, self._seq_len)
         self._pool = Pool()
 
-    def batches(self, take: Callable[[int], list[BufferSlice]], steps: int) -> Iterator[list[Made]]:
-        """Several at a time. Each one's arrays would push the Python around it out of the cache."""
-        most = min(_MOST_AT_ONCE, max(1, _CELLS_AT_ONCE // math.prod(self._shape)))
-        size = 1  # The first batch waits for no other's windows.
-        while steps:
-            group: list[list[BufferSlice]] = []
-            try:
-                while len(group) < min(size, steps):
-                    group.append(take(self._rows))
-            except Exception:
-                yield self._make(group)  # An error belongs to its own step.
-                raise
-            steps, size = steps - len(group), min(most, 2 * size)
-            yield self._make(group)
+    def batches(
+        self, take: Callable[[int], list[BufferSlice]], steps: int, buffers: Buffers
+    ) -> Iterator[Made]:
+        cells = math.prod(self._shape)
+        size = min(_MOST_AT_ONCE, max(1, _CELLS_AT_ONCE // cells))
+        most_ahead = 2 * size if cells <= _MOST_CELLS_AHEAD else 0
+        groups: deque[_Group] = deque()
+        filling: _Group | None = None
+        ready: Iterator[Made] = iter(())
+        taken, failure = 0, None
+        for step in range(steps):
+            # The first batch waits for no other's windows.
+            while not failure and taken < min(steps, step + 1 + min(step, most_ahead)):
+                try:
+                    slices = take(self._rows)
+                except Exception as error:
+                    failure = error  # It belongs to its own step.
+                    break
+                if filling is None:
+                    groups.append(filling := _Group(self._seq_len, self._pad_id))
+                filling.batches.append((slices, self._pool.empty(self._shape, np.int64)))
+                filling.spent += buffers.take_delivered()
+                taken += 1
+                if len(filling.batches) == size:
+                    if len(groups) > 1 or taken > step + size:
+                        buffers.assembly_thread.start(filling.fill)
+                    filling = None
+            if failure and step == taken:
+                raise failure
+            if (made := next(ready, None)) is None:
+                filling = None if groups[0] is filling else filling
+                made = next(ready := self._finish(groups.popleft()))
+            yield made
 
-    def _make(self, group: list[list[BufferSlice]]) -> list[Made]:
-        assemble, seq_len, pad_id = kernels.batch.assemble, self._seq_len, self._pad_id
-        outs = [self._pool.empty(self._shape, np.int64) for _ in group]
-        results = [assemble(s, out, seq_len, pad_id) for s, out in zip(group, outs, strict=True)]
-        return [
-            Made(self._batch(slices, out, *result[:3]), self._counts(slices, result[3]))
-            for slices, out, result in zip(group, outs, results, strict=True)
-        ]
+    def _finish(self, group: _Group) -> Iterator[Made]:
+        for edges, longest, targets, paddings in group.totals():
+            slices, out = group.batches.pop(0)
+            batch = self._batch(slices, out, edges, longest, targets)
+            while group.spent and not group.batches:
+                buffer, start, stop = group.spent.pop()
+                buffer.release(start, stop)
+            yield Made(batch, self._counts(slices, paddings))
 
     def _batch(
         self,

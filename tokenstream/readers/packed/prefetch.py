@@ -47,6 +47,7 @@ class Buffers:
             default = _REMOTE_THREADS_FOR_SMALL_WINDOWS
         self.pool = ThreadPool(threads or default, "fill")
         self.spare_thread = ThreadPool(1, "fill")
+        self.assembly_thread = ThreadPool(1, "fill")
         self._fetchers = ThreadPool(_REMOTE_REQUESTS, "fetch") if remote else None
         self._loader = WindowLoader(policy, self._fetchers)
         self._buffers = SharedValues[WindowBuffer]()
@@ -59,17 +60,17 @@ class Buffers:
         buffer = self._buffers.get(stop.key, lambda: self.preloaded.pop(stop.key, None) or load())
         return buffer if buffer.is_whole else load()
 
-    def release_delivered(self) -> None:
-        """To be called once a batch has copied its slices."""
-        for buffer, start, stop in self.delivered:
-            buffer.release(start, stop)
-        self.delivered.clear()
+    def take_delivered(self) -> list[BufferSlice]:
+        """What can be released once the rows that were taken so far are in their batches."""
+        delivered, self.delivered = self.delivered, []
+        return delivered
 
     def close(self) -> None:
         if self._fetchers:
             self._fetchers.close(wait=False)
         self.pool.close()
         self.spare_thread.close()
+        self.assembly_thread.close()
         if self._fetchers:
             self._fetchers.close()
         self.preloaded.clear()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from itertools import accumulate, chain
+from itertools import accumulate
 
 from tokenstream.plan.lanes import Steps
 from tokenstream.readers.packed.assembly import Assembler
@@ -36,9 +36,8 @@ def read_batches(
     with closing(buffers), closing(Preloader(buffers, options.preloaded)) as preloader:
         rows = _Rows(phases, steps, buffers, (blank, 0, seq_len))
         preloads_at = max(0, len(steps) - LAST_STEPS) if steps.goes_on else None
-        made = chain.from_iterable(assembler.batches(rows.take, len(steps)))
+        made = assembler.batches(rows.take, len(steps), buffers)
         for step, (batch, counts) in enumerate(made):
-            buffers.release_delivered()
             for name, amount in counts.items():
                 options.counters.add(name, amount)
             if step == preloads_at:
