@@ -204,9 +204,49 @@ def test_many_documents_at_once_give_the_bytes_of_one_at_a_time(tmp_path):
     assert files_of(tmp_path / "one") == files_of(tmp_path / "many")
 
 
+def test_many_documents_may_come_in_one_buffer_that_is_filled_again(tmp_path):
+    def refilled(buffer, place, values):
+        for buffer[place] in values:
+            yield buffer
+
+    def arguments():
+        ids, masks = refilled(np.ones(2, int), 1, [5, 6, 7]), refilled([1, 1], 1, [0, 1, 0])
+        return ids, masks, refilled({}, "n", range(3))
+
+    with ts.ShardWriter(tmp_path / "one") as writer:
+        for ids, mask, meta in zip(*arguments(), strict=True):
+            writer.write_tokens(ids, loss_mask=mask, meta=meta)
+    with ts.ShardWriter(tmp_path / "many") as writer:
+        documents, masks, metas = arguments()
+        writer.write_documents(documents, loss_masks=masks, metas=metas)
+    assert files_of(tmp_path / "one") == files_of(tmp_path / "many")
+
+
+@pytest.mark.parametrize(
+    ("documents", "keys", "message"),
+    [([[1], [2]], "a", "keys has fewer items"), ([[1]], "ab", "keys has more items")],
+)
+def test_iterators_of_other_lengths_are_refused(tmp_path, documents, keys, message):
+    with ts.ShardWriter(tmp_path) as writer:
+        for given in [(iter(documents), list(keys)), (documents, iter(keys))]:
+            with pytest.raises(ValueError, match=message):
+                writer.write_documents(given[0], keys=given[1])
+        writer.write_tokens([3])
+    assert [s["__key__"] for s in ts.SampleDataset(tmp_path)] == ["000000000"]
+
+
+def test_a_key_may_be_a_string_whose_sums_keep_its_class():
+    class Name(str):
+        def __add__(self, other):
+            return Name(f"{self}{other}")
+
+    assert encode_tokens(Name("a"), [1]).data == encode_tokens("a", [1]).data
+
+
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
+        ({"documents": {"input_ids": [[1], [2]]}}, "documents must be a list"),
         ({"documents": [[1], [-2]]}, "'000000002'.*one is -2"),
         ({"documents": [1, 2]}, "must be a sequence of integers"),
         ({"keys": ["a", "a"]}, "'a' came twice"),

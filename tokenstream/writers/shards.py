@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
+from itertools import count, repeat
 from types import TracebackType
 from typing import Any
 
@@ -140,24 +141,20 @@ class ShardWriter:
         """Write many documents, as `write_tokens` would. If one is refused, none is written.
 
         Args:
-            documents: Each one's ids, such as a tokenizer's batch or the rows of an array.
+            documents: Each one's ids, such as a tokenizer's `input_ids` or the rows of an array.
             keys, loss_masks, metas: One for each document. A mask or a meta may be None.
         """
-        documents = list(documents)
-        count = len(documents)
-        if keys is None:
-            first = self._first_key + self._count
-            keys = [str(number).zfill(9) for number in range(first, first + count)]
-        samples = map(
-            encode_tokens,
-            _one_for_each(keys, "keys", count),
-            documents,
-            _one_for_each(loss_masks, "loss_masks", count),
-            _one_for_each(metas, "metas", count),
-        )
+        _check_list(documents, "documents")
+        numbers = (str(number).zfill(9) for number in count(self._first_key + self._count))
+        rows = _in_step(documents, keys=keys, loss_masks=loss_masks, metas=metas)
+        # Each is copied before the next is asked for, since a generator may refill one buffer.
+        samples = [
+            encode_tokens(next(numbers) if keys is None else key, ids, mask, meta)
+            for ids, key, mask, meta in rows
+        ]
         self._series.add(*samples)
-        if count:
-            self._count += count
+        if samples:
+            self._count += len(samples)
             self._info["field"] = TOKENS
 
     def write(self, sample: Mapping[str, Any]) -> None:
@@ -248,10 +245,30 @@ class ShardWriter:
         self._folder.abandon(keep_shards=bool(self._series.entries))
 
 
-def _one_for_each(values: Iterable[Any] | None, name: str, count: int) -> list[Any]:
+def _in_step(documents: Iterable[Any], **lists: Iterable[Any] | None) -> Iterator[tuple[Any, ...]]:
+    """Each document with its item of each list, or with None where there is no list."""
+    given: dict[str, Iterator[Any]] = {}
+    for name, values in lists.items():
+        if values is None:
+            continue
+        _check_list(values, name)
+        if isinstance(values, Sized) and isinstance(documents, Sized):
+            own, wanted = len(values), len(documents)
+            if own != wanted:
+                raise ValueError(f"{name} has {own:,} items, for {wanted:,} documents")
+        given[name] = iter(values)
+    columns = [_enough(given[name], name) if name in given else repeat(None) for name in lists]
+    yield from zip(documents, *columns, strict=False)
+    for name, rest in given.items():
+        for _ in rest:
+            raise ValueError(f"{name} has more items than there are documents")
+
+
+def _enough(values: Iterator[Any], name: str) -> Iterator[Any]:
+    yield from values
+    raise ValueError(f"{name} has fewer items than there are documents")
+
+
+def _check_list(values: object, name: str) -> None:
     if isinstance(values, str | Mapping):
         raise TypeError(f"{name} must be a list, with an item for each document")
-    items = [None] * count if values is None else list(values)
-    if len(items) != count:
-        raise ValueError(f"{name} has {len(items):,} items, for {count:,} documents")
-    return items

@@ -41,7 +41,8 @@ def token_sample(
     scalars: dict[str, Any] | None,
 ) -> TokenSample:
     """`<key>.npz`, from unsigned arrays in C order that nothing else will change."""
-    name, size = key + ".npz", kernels.encode.document_size(tokens, mask, meta)
+    name = "".join((key, ".npz"))  # A sum may be of a subclass of str, which the kernel refuses.
+    size = kernels.encode.document_size(tokens, mask, meta)
     if size > limits.SURELY_SMALL:
         limits.MEMBER.check(size, f"The member {name!r}")
     head = name if tar.fits_ustar(name, size) else tar.header(name, size)
