@@ -42,3 +42,24 @@ if __name__ == "__main__":
     assert result.stdout.split() == ["tokenstream.kernels.twins.shuffle"] * 2
     (warning,) = result.stderr.splitlines()
     assert warning.endswith(f"{edited} has changed since it was compiled. Run `make`.")
+
+
+def test_a_binary_for_another_numpy_gives_way_to_the_twins(monkeypatch):
+    def load(name):
+        raise ValueError("numpy.dtype size changed, may indicate binary incompatibility")
+
+    monkeypatch.setattr(choice, "import_module", load)
+    assert "numpy.dtype size changed" in choice.fault()
+
+
+@pytest.mark.parametrize("is_clone", [True, False])
+def test_a_clone_that_hides_the_installed_package_is_told_so(tmp_path, monkeypatch, is_clone):
+    def load(name):
+        raise ModuleNotFoundError(name)
+
+    for name in ["twins/batch.py", "compiled/batch.pyx" if is_clone else "compiled/batch.pyi"]:
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+    monkeypatch.setattr(choice, "_FOLDER", tmp_path)
+    monkeypatch.setattr(choice, "import_module", load)
+    assert ("outside the clone" in choice.fault()) == is_clone

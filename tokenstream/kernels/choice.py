@@ -27,7 +27,13 @@ def fault() -> str | None:
     for twin in pkgutil.iter_modules([str(_FOLDER / "twins")]):
         try:
             binary = Path(str(import_module(f"{__package__}.compiled.{twin.name}").__file__))
-        except ImportError as error:
+        except (ImportError, ValueError) as error:  # The second is for another NumPy's binary.
+            if (_FOLDER / "compiled" / f"{twin.name}.pyx").exists():
+                return (
+                    f"it was imported from a clone, where its compiled kernels are missing "
+                    f"({error}). Run `make` there, which needs a C compiler and Python's headers. "
+                    "Or, to use the package that pip installed, start Python outside the clone."
+                )
             return (
                 f"its compiled kernels are missing ({error}). Install a C compiler and Python's "
                 "headers, and then tokenstream again, with pip's --no-cache-dir."
