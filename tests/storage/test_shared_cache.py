@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import threading
 import time
 import uuid
 
@@ -148,6 +149,17 @@ def test_a_slow_machine_is_waited_for_until_it_dies(url, rows, work, start, monk
     os.kill(slow.pid, signal.SIGKILL)
     assert result() == start(rows)[1]()
     assert work() == ["plan"]
+
+
+def test_a_long_wait_for_another_machine_is_explained_once(on_disk, monkeypatch, caplog):
+    monkeypatch.setattr(shared, "_QUIET_SECONDS", 0.05, raising=False)
+    put(lease := on_disk / "v1" / "locks" / "work.lease", b"another machine")
+    (other := threading.Timer(0.4, lease.unlink)).start()
+    with shared.turn("work") as is_ours:
+        assert not is_ours
+    other.join()
+    (warning,) = warnings_of(caplog)
+    assert str(lease) in warning and shared.VARIABLE in warning
 
 
 def test_a_machine_that_fails_lets_go_at_once(on_disk, rows, monkeypatch):

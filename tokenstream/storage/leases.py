@@ -28,8 +28,13 @@ class Lease(NamedTuple):
     content: Callable[[], bytes]  # It has `holder` in it, and differs each time.
     timing: Timing
 
-    def acquire(self, *, gives_way: bool = False) -> bool:
-        """Wait, and then hold it. With `gives_way`, return False if another held it and let go."""
+    def acquire(
+        self, *, gives_way: bool = False, on_wait: Callable[[], object] = lambda: None
+    ) -> bool:
+        """Wait, and then hold it. With `gives_way`, return False if another held it and let go.
+
+        `on_wait` is called each time that another is found to hold it.
+        """
         storage, url, timing = self.storage, self.url, self.timing
         seen, seen_at = None, 0.0
         while True:
@@ -47,6 +52,7 @@ class Lease(NamedTuple):
             if self.holder in held:
                 storage.write(url, self.content())
                 return True
+            on_wait()
             if held != seen:
                 seen, seen_at = held, time.monotonic()
             elif time.monotonic() - seen_at > timing.expire:

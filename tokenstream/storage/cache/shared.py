@@ -5,6 +5,7 @@ damaged entry is a missing one, and a cache that fails costs one warning and is 
 """
 
 import logging
+import math
 import os
 import secrets
 import threading
@@ -26,6 +27,7 @@ _LAYOUT = "v1"
 _CHECKSUM_SIZE = 16
 _RETRY_SECONDS = 4.0  # Computing is the better use of a longer wait.
 _TIMING = Timing(renew=2.0, expire=15.0, poll=0.5)
+_QUIET_SECONDS = 60.0
 
 _log = logging.getLogger("tokenstream")
 _caches: dict[tuple[str, int], "_Cache"] = {}  # by URL and process
@@ -121,7 +123,7 @@ def turn(name: str) -> Iterator[bool]:
             lease = Lease(
                 shared.storage, url, holder, lambda: b"%s %f" % (holder, time.time()), _TIMING
             )
-            if is_ours := lease.acquire(gives_way=True):
+            if is_ours := lease.acquire(gives_way=True, on_wait=_explaining_wait(url)):
                 stop_renewing = lease.keep_renewing()
     try:
         yield is_ours
@@ -130,6 +132,23 @@ def turn(name: str) -> Iterator[bool]:
             stop_renewing()
             with suppress(StorageError):  # It expires by itself.
                 lease.storage.remove(lease.url)
+
+
+def _explaining_wait(url: str) -> Callable[[], None]:
+    """A holder whose work hangs still renews its lease, so the wait has no limit."""
+    due = time.monotonic() + _QUIET_SECONDS
+
+    def on_wait() -> None:
+        nonlocal due
+        if time.monotonic() > due:
+            due = math.inf
+            _log.warning(
+                "Still waiting for another machine, which holds %s while it plans or scans this "
+                "data. If it hangs, end its job, or start again without %s.",
+                *(urls.redact(url), VARIABLE),
+            )
+
+    return on_wait
 
 
 def _current() -> _Cache | None:
