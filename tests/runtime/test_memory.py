@@ -43,3 +43,11 @@ def test_releasing_a_part_keeps_the_rest_and_an_array_outlives_its_pool(size):
     array.fill(7)
     memory.release(array, 1001, size - 1001)
     assert array[:1001].all() and array[-1001:].all() and not array[size // 2]
+
+
+def test_a_process_that_has_no_mappings_left_still_gets_arrays(monkeypatch):
+    def refuse(size):
+        raise OSError(12, "Cannot allocate memory")
+
+    monkeypatch.setattr("tokenstream.runtime.memory._new_slab", refuse)
+    assert memory.Pool().empty((1 << 20,), "u2").nbytes == 2 << 20

@@ -44,7 +44,10 @@ class Pool:
             return np.empty(shape, dtype)
         with self._lock:
             slab = self._take(size)
-        slab = _new_slab(size) if slab is None else slab
+        try:
+            slab = _new_slab(size) if slab is None else slab
+        except OSError:  # A process may have some 65,000 mappings, and a caller may keep batches.
+            return np.empty(shape, dtype)
         array: NDArray[Any] = np.ndarray(shape, dtype, slab, slab.start)
         # NumPy makes this array the base of all its views. The callback runs no Python, in which
         # a Ctrl-C would be lost.

@@ -57,7 +57,8 @@ def fill_buffer(
     if all(runs) and planned != size:
         label = source.catalog.run(window.parts[0].run).label
         raise DataError(
-            f"The index of {label} disagrees with the plan. Run `tokenstream cache clear`."
+            f"The index of {label} disagrees with the plan. Run `tokenstream cache clear`, and "
+            "empty the folder that TOKENSTREAM_SHARED_CACHE names, if it is set."
         )
     if pieces is None or planned > size:
         _count_as_lost(source, window.parts, runs, policy)
@@ -153,6 +154,9 @@ class _Filler:
         except SKIPPABLE as error:
             self._policy.handle(error, (run.fetched.label, run.fetched.table.block_checksum[block]))
             codes[moves[:, 0]] = DAMAGED
+            for extra in self._extras.values():  # Some of its values may have been copied.
+                for length, target in moves[:, 3:].tolist():
+                    extra[target : target + length].reshape(-1).view(np.uint8).fill(0)
 
     def _copy_block(self, run: OpenRun, block: int, moves: Integers, first: int) -> None:
         (fetched, indexed, _), spec = run, self._source.spec
