@@ -69,3 +69,11 @@ def test_an_olmo_mix_has_a_source_for_each_label_weighted_by_size(tmp_path):
     mix.write_text("web;a.npy")
     with pytest.raises(ts.DataError, match="line 1: write it as label,path"):
         ts.Mix.from_olmo(mix, **options)
+
+
+def test_a_comment_begins_only_at_a_word_and_a_prefix_may_begin_a_line(tmp_path):
+    c, sharp, other = (
+        files.write_megatron(tmp_path / name, files.documents(20)) for name in ("c", "c#", "d #")
+    )
+    mix = ts.Mix.from_megatron(f"# It's code\n1 {sharp} 1 \\\n{c} 2 '{other}' # or 'not")
+    assert shares(mix) == {"c#": 0.25, "c": 0.25, "d #": 0.5}

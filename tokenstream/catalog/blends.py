@@ -1,6 +1,7 @@
 """The mixtures that other trainers are given: Megatron's blends, and OLMo's mix files."""
 
 import math
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,8 @@ Weighted = list[tuple[Source, float]]
 
 _PLACEHOLDER = "{TOKENIZER}"
 _THREADS = 32
+# Only at a word's start, and outside quotes. shlex would also see one in "data/c#/code".
+_COMMENT = re.compile(r"""('[^']*'|"[^"]*"|\\.)|(?<!\S)#.*""")
 
 
 def megatron_blend(
@@ -35,7 +38,8 @@ def megatron_blend(
 
 def _words(text: str) -> list[Any]:
     """As a shell would give them to --data-path, where a backslash continues a line."""
-    return [word for word in shlex.split(text, comments=True) if word.strip()]
+    lines = (_COMMENT.sub(lambda found: found[1] or "", line) for line in text.splitlines())
+    return shlex.split(" ".join(line.rstrip().removesuffix("\\") for line in lines))
 
 
 def _pairs(words: list[Any], options: dict[str, Any]) -> Weighted:
