@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,7 +16,7 @@ from tokenstream.catalog.listing import Shard
 from tokenstream.catalog.pretokenized.layout import TokenOptions
 from tokenstream.catalog.skipping import SkipPolicy
 from tokenstream.errors import NotFoundError, check_version
-from tokenstream.formats.index.manifest import INDEX_FOLDER, content_digest
+from tokenstream.formats.index.manifest import INDEX_FOLDER, checksum, content_digest
 from tokenstream.storage import Storage, urls
 from tokenstream.storage.cache import derived, shared
 
@@ -64,10 +66,11 @@ class Snapshot:
         return new
 
     def extends(self, old: "Snapshot") -> bool:
-        """Whether a writer has appended to it since."""
+        """Whether a writer has appended to it since, or pretokenized files have arrived."""
         known = set(map(shard_digest, old.catalog.shards))
         return any(
-            _was_appended_to(s) and shard_digest(s) not in known for s in self.catalog.shards
+            (s.pretokenized or _was_appended_to(s)) and shard_digest(s) not in known
+            for s in self.catalog.shards
         )
 
     def with_shards(self, shards: list[Shard]) -> "Snapshot":
@@ -99,7 +102,13 @@ class Snapshot:
 
 
 def shard_digest(shard: Shard) -> str:
-    return content_digest([shard.entry])
+    content = content_digest([shard.entry])
+    # That of a pretokenized file covers only its two ends, which other files may share.
+    return (
+        checksum(content.encode() + os.fsencode(urls.name(shard.url)))
+        if shard.pretokenized
+        else content
+    )
 
 
 def snapshot_name(digest: str) -> str:
@@ -113,11 +122,17 @@ def encode(catalog: Catalog) -> bytes:
 
 def _select(catalog: Catalog, snapshot: bytes) -> Catalog | None:
     """The snapshot's shards, if `catalog` has them all."""
-    by_content = {shard_digest(shard): shard for shard in catalog.shards}
-    with suppress(ValueError, KeyError, TypeError):
+    alike: dict[str, list[Shard]] = defaultdict(list)
+    for shard in reversed(catalog.shards):
+        alike[shard_digest(shard)].append(shard)
+
+    def take(name: str) -> Shard:
+        return alike[name].pop() if alike[name][-1].pretokenized else alike[name][0]
+
+    with suppress(ValueError, LookupError, TypeError):
         body = json.loads(snapshot)
         check_version("A snapshot of the data", body["version"], VERSION)
-        return Catalog([by_content[name] for name in body["shards"]], catalog.growing)
+        return Catalog(list(map(take, body["shards"])), catalog.growing)
     return None
 
 

@@ -51,7 +51,7 @@ class Agreement:
             catalog.shards,
             ranks,
             subject=names,
-            name_of=shard_digest,
+            name_of=_name_among_ranks,
             list_again=lambda: snapshot.refreshed().catalog.shards,
             label=snapshot.name,
         )
@@ -83,6 +83,11 @@ class Agreement:
             report_conflict(message)
             raise DataError(message)
         return [known[name] for name in names]
+
+
+def _name_among_ranks(shard: Shard) -> str:
+    """A pretokenized file's digest covers only its two ends, which other files may share."""
+    return shard_digest(shard) + (f" ({shard.pretokenized.label})" if shard.pretokenized else "")
 
 
 def subject(

@@ -134,7 +134,8 @@ class PackedStream(Stream[PackedBatch]):
         return PackedStream(sources, state.lanes, start), Position(start.epoch, 0)
 
     def restarted_at(self, epoch: int, *, for_appended: bool) -> PackedStream:
-        # An endless stream goes on through appended shards. With others it starts again, as in 0.1.
+        # An endless stream goes on through appended shards and pretokenized files. With other
+        # shards it starts again, as in 0.1.
         if self._start is None and not (self._is_endless and for_appended):
             stream = copy.copy(self)
             stream._tally = Tally(epoch, self._tokens_before(epoch))  # noqa: SLF001
