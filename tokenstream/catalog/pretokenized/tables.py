@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenstream.catalog.pretokenized.layout import PretokenizedFile
-from tokenstream.errors import DataError, TokenstreamError, require
+from tokenstream.errors import DamagedError, DataError, TokenstreamError, require
 from tokenstream.formats.parquet import refuse_joined_files
 from tokenstream.formats.tokens import headers, rows
 from tokenstream.formats.tokens.columns import MASK, loss_mask
@@ -58,8 +58,8 @@ class _Reads:
 class TableFile:
     """Get one from `open_table`. An Arrow file counts as one row group."""
 
-    def __init__(self, reads: _Reads, format: str) -> None:
-        self._reads, self._is_parquet = reads, format == "parquet"
+    def __init__(self, reads: _Reads, format: str, file: FileInfo) -> None:
+        self._reads, self._is_parquet, self._file = reads, format == "parquet", file
         arrow = require("pyarrow", "text")
         if self._is_parquet:
             self._reader = require("pyarrow.parquet", "text").ParquetFile(
@@ -99,9 +99,15 @@ class TableFile:
             if count != stated.num_rows:
                 raise OSError(f"a row group holds {count} of its {stated.num_rows} rows")
             return
-        if hasattr(reader, "get_batch"):
+        is_stream = not hasattr(reader, "get_batch")
+        if not is_stream:
             reader = map(reader.get_batch, range(reader.num_record_batches))
         yield from (batch.select(names) for batch in reader if len(batch))
+        if is_stream and (end := self._reads.tell()) < self._file.size:
+            raise DamagedError(
+                f"{urls.redact(self._file.url)} goes on after its Arrow stream ends at byte "
+                f"{end:,}, so it may be several files joined. Give each as a file of its own."
+            )
 
 
 @contextmanager
@@ -112,7 +118,7 @@ def open_table(storage: Storage, file: FileInfo, format: str) -> Iterator[TableF
     with arrow.memory_map(file.url) if is_mapped else storage.open(file.url) as opened:
         reads = _Reads(opened)
         try:
-            yield TableFile(reads, format)
+            yield TableFile(reads, format, file)
         except arrow.ArrowNotImplementedError as error:
             raise DataError(
                 f"{label} uses a feature that pyarrow does not read ({error}). Save it again with "

@@ -39,7 +39,7 @@ def choose_columns(
     if len(set(schema.names)) < len(schema.names):
         raise DataError(f"{label} has two columns of one name. Save it again without one.")
     integers = [name for name, dtype in dtypes.items() if dtype[1] in "iu"]
-    field = field or _ids_among(integers, schema.names, label)
+    field = field or _ids_among(integers, schema, label)
     masks = [] if mask_field is None else [mask_field]
     if mask_field == MASK:
         masks = [name for name in _MASKS if name in dtypes and name != field]
@@ -58,11 +58,26 @@ def choose_columns(
     columns = [Column(field, "ids", dtypes[field])]
     columns += [Column(n, "labels" if "label" in n.lower() else "mask", dtypes[n]) for n in masks]
     used = (field, *masks, _ATTENTION, *_HARMLESS)
-    return columns, [name for name in dtypes if name not in used and _ABOUT_ROWS.search(name)]
+    # A mask that is lists of lists cannot be used, which must not go unsaid.
+    nested = [c.name for c in schema if c.name in _MASKS and c.type.num_fields]
+    lists = dict.fromkeys([*dtypes, *nested])
+    return columns, [name for name in lists if name not in used and _ABOUT_ROWS.search(name)]
 
 
-def _ids_among(integers: list[str], names: list[str], label: str) -> str:
-    others = (*_MASKS, _ATTENTION, _LENGTHS, _STARTS, *_HARMLESS)
+def _ids_among(integers: list[str], schema: Any, label: str) -> str:
+    names = schema.names
+    if names == ["indices"]:
+        raise DataError(
+            f"{label} only selects rows of other files, as `filter` and `shuffle` of `datasets` "
+            "do. Save that data set with save_to_disk, and give its folder."
+        )
+    if _IDS in names and _IDS not in integers:
+        raise DataError(
+            f"{label}: {_IDS!r} holds {schema.field(_IDS).type}, and should hold one list of "
+            "integers in each row. Flatten or cast it, and save it again; or name another column "
+            "with Source(..., field=...)."
+        )
+    others = (*_MASKS, _ATTENTION, _LENGTHS, _STARTS, "position_ids", *_HARMLESS)
     candidates = [_IDS] if _IDS in integers else [name for name in integers if name not in others]
     if len(candidates) > 1:
         raise DataError(
