@@ -82,6 +82,11 @@ def resolve(source: SourceSpec, catalog: Catalog, options: RowOptions) -> TokenS
     fields = field_summaries(catalog)
     mask_field = source.mask_field
     if mask_field and catalog.pretokenized_files:  # It chose the columns that became their mask.
+        if mask_field != MASK and len(catalog.pretokenized_files) < len(catalog.shards):
+            raise DataError(
+                f"{source.name} holds shards and pretokenized files, which cannot share "
+                f"mask_field={mask_field!r}. Give them as separate sources of a Mix."
+            )
         mask_field = MASK
     if mask_field == MASK and mask_field not in fields:
         mask_field = None

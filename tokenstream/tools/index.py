@@ -246,8 +246,13 @@ def _check_complete(manifest: Manifest, base: str, files: Sequence[Unscanned]) -
 def _describes(shard: Shard, file: Unscanned) -> bool:
     if isinstance(file, PretokenizedFile) and (known := shard.pretokenized):
         is_unchanged = known.files[0] == file.files[0]
-        loses_masks = len(known.columns) > len(file.columns)
-        if is_unchanged and (known.identity != file.identity or loses_masks):
+        # A copy has another time, so these count whether or not the file seems to have changed.
+        is_read_otherwise = (
+            len(known.columns) > len(file.columns)
+            or (known.delimiter, known.columns[0].name) != (file.delimiter, file.columns[0].name)
+            or (known.format == file.format == "bare" and known.dtypes[0] != file.dtypes[0])
+        )
+        if is_read_otherwise or (is_unchanged and known.identity != file.identity):
             raise DataError(
                 f"{file.label} was indexed with other options or partners. Give the same dtype, "
                 f"delimiter and masks again; or, to change them, remove {MANIFEST_NAME}."
