@@ -347,7 +347,10 @@ def _shard(scanned: Scanned, index_file: str | bytes) -> Shard:
 def _cache_name(file: Unscanned, whole_names: bool) -> str:
     # A signature in the URL changes from day to day, and the version tells files apart without it.
     url = urls.redact(file.url) if file.version else file.url
-    reading = (
-        [file.stored(), file.wants_sums] if isinstance(file, PretokenizedFile) else whole_names
-    )
+    reading: object = whole_names
+    if isinstance(file, PretokenizedFile):
+        reading = [
+            file.stored(),
+            file.stated_sums.checksum if file.stated_sums else file.wants_sums,
+        ]
     return f"shards/{digest([url, file.size, file.version, reading])}.json"

@@ -9,6 +9,7 @@ import numpy as np
 
 from tokenstream.catalog import bases
 from tokenstream.catalog.pretokenized.layout import PretokenizedFile
+from tokenstream.catalog.pretokenized.names import is_token_name
 from tokenstream.errors import DataError, NotFoundError, StorageError
 from tokenstream.formats.index.manifest import (
     MANIFEST_NAME,
@@ -107,12 +108,12 @@ def unlisted_files(
     listed = {item.url for item in items}
     tokens = [item.pretokenized for item in items if isinstance(item, Shard) and item.pretokenized]
     listed |= {file.url for pretokenized in tokens for file in pretokenized.files}
-    endings = tuple({"." + urls.name(file.url).rpartition(".")[2] for file in tokens})
+    endings = tuple({"." + urls.name(file.url).rpartition(".")[2].lower() for file in tokens})
 
     def is_data(url: str) -> bool:
         if not tokens:
             return is_shard_name(urls.name(url))
-        return urls.name(url).endswith(endings) and not urls.name(url).startswith("cache-")
+        return urls.name(url).lower().endswith(endings) and not urls.name(url).startswith("cache-")
 
     files: list[FileInfo] = []
     for url in (url for location in locations for url in expand.braces(location)):
@@ -237,8 +238,14 @@ class Lister:
         self._refuse_unfinished(url)
         if listing := self.folder(url):
             return listing
-        endings = ", ".join(self.endings)
-        if others := expand.below(self._storage, url):
+        endings, others = ", ".join(self.endings), expand.below(self._storage, url)
+        if tokens := next((file for file in others if is_token_name(file.url)), None):
+            raise NotFoundError(
+                f"{urls.redact(url)} holds no {endings} file, only others such as "
+                f"{urls.name(tokens.url)}. If those hold token ids, read them with PackedDataset, "
+                "or make shards with `tokenstream convert`. For text, run `tokenstream write`."
+            )
+        if others:
             found = f"holds no {endings} file, only others such as {urls.name(others[0].url)}"
         else:
             found = f"does not exist, or holds no {endings} file"

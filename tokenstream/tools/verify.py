@@ -164,7 +164,7 @@ def verify(
 
 
 def _is_unindexed(item: Shard | FileInfo) -> bool:
-    return isinstance(item, FileInfo) or item.is_outline
+    return isinstance(item, FileInfo) or (item.is_outline and "sums_at" not in item.entry)
 
 
 def _verify(storage: Storage, checksums_only: bool, item: Shard | FileInfo) -> _Verdict:

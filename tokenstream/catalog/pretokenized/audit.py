@@ -19,11 +19,11 @@ def audit_tokens(storage: Storage, shard: Shard, *, checksums_only: bool) -> int
     """Returns its number of documents."""
     assert shard.pretokenized
     file = shard.pretokenized
-    if not shard.is_outline:
+    if file.stated_sums or not shard.is_outline:
         _compare_sums(storage, shard, file)
-        if checksums_only:
+        if checksums_only and not shard.is_outline:
             return sum(shard.entry["runs"]["samples"])
-    entry, index_file = scan_tokens(storage, replace(file, wants_sums=False))
+    entry, index_file = scan_tokens(storage, replace(file, wants_sums=False, stated_sums=None))
     if not shard.is_outline and entry["runs"] != shard.entry["runs"]:
         raise DamagedError(
             f"The index of {file.label} is wrong about its documents. Remove the manifest and the "

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from tokenstream.catalog.pretokenized.boundaries import read_ids
 from tokenstream.catalog.pretokenized.layout import PretokenizedFile
 from tokenstream.catalog.pretokenized.scanning import uncached
-from tokenstream.storage import Storage
+from tokenstream.storage import FileInfo, Storage, urls
 
 _SAMPLES = (1 << 13, 1 << 16, 1 << 20)  # tokens, read until the delimiter is among them
 _LARGEST_VOCABULARY = 1 << 24
@@ -68,6 +69,32 @@ def warn_of_unused(file: PretokenizedFile) -> None:
             "index it with that; or pass mask_field=None.",
             *(file.label, ", ".join(map(repr, file.unused))),
         )
+
+
+def warn_of_left_out(left_out: Sequence[FileInfo], chosen: Sequence[FileInfo]) -> None:
+    """Files of another kind than those that are read. Small ones are taken for side notes."""
+    if 2 * sum(file.size for file in left_out) > sum(file.size for file in chosen):
+        _log.warning(
+            "Reading files such as %s, and leaving out %s of another kind, such as %s. To choose, "
+            "give a pattern or a list.",
+            *(urls.redact(chosen[0].url), f"{len(left_out):,}", urls.redact(left_out[0].url)),
+        )
+
+
+def warn_of_merged(files: Sequence[PretokenizedFile]) -> None:
+    """Megatron's preprocessing with --partitions leaves the parts beside their merge."""
+    by_folder = defaultdict(list)
+    for file in files:
+        if file.format == "megatron" and file.tokens:
+            by_folder[urls.parent(file.url)].append(file)
+    for own in by_folder.values():
+        largest = max(own, key=lambda file: file.tokens)
+        if len(own) > 2 and 2 * largest.tokens == sum(file.tokens for file in own):
+            _log.warning(
+                "%s has exactly as many tokens as the others in its folder together. If it is "
+                "their merge, each document is read twice: give its prefix alone.",
+                largest.label,
+            )
 
 
 def warn_of_held_out(name: str, files: Sequence[PretokenizedFile]) -> None:

@@ -1,6 +1,7 @@
 """From a source's URLs to its shards, pretokenized files among them."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -8,9 +9,14 @@ import numpy as np
 
 from tokenstream.catalog.listing import Lister, Listing, Shard
 from tokenstream.catalog.pretokenized import doubts, names
-from tokenstream.catalog.pretokenized.layout import PretokenizedFile, TokenOptions
+from tokenstream.catalog.pretokenized.layout import PretokenizedFile, StatedSums, TokenOptions
 from tokenstream.catalog.pretokenized.outline import outline
-from tokenstream.catalog.pretokenized.partners import with_masks, without_partners
+from tokenstream.catalog.pretokenized.partners import (
+    indexed_otherwise,
+    lacking_partners,
+    with_masks,
+    without_partners,
+)
 from tokenstream.catalog.pretokenized.probing import probe
 from tokenstream.catalog.skipping import SKIPPABLE
 from tokenstream.errors import DamagedError, DataError, NotFoundError, StorageError
@@ -21,6 +27,7 @@ from tokenstream.storage import FileInfo, Storage, urls
 OnDamage = Callable[[Exception, str], None]  # with the file's URL, which is then left out
 
 _REMOTE_THREADS = 32
+_MAP_STAGE = re.compile(r"cache-[0-9a-f]{16}")
 
 
 def list_with_pretokenized(
@@ -60,9 +67,19 @@ def list_with_pretokenized(
     candidates = [pair for pair in pairs if is_candidate(pair[0])]
     is_local = all(urls.is_local(file.url) for file, _ in candidates)
     looked = prefetch_map(look, candidates, threads=2 if is_local else _REMOTE_THREADS)
-    found = dict(zip((file.url for file, _ in candidates), looked, strict=True))
-    listed = [found.get(item.url, item) for item, _ in pairs]
+    found = iter(list(looked))
+    listed = [next(found) if is_candidate(item) else item for item, _ in pairs]
     items = [_as_asked(item, options) for item in listed if item]
+    files = [item.pretokenized for item in items if isinstance(item, Shard) and item.pretokenized]
+    lacking = set()
+    for error, url in lacking_partners(files):
+        if on_damage is None:
+            raise error
+        on_damage(error, url)
+        lacking.add(url)
+    items = [item for item in items if item.url not in lacking]
+    if growing:
+        doubts.warn_of_merged(files)
     for item in items:
         if isinstance(item, Shard) and item.pretokenized and item.pretokenized.size:
             if item.is_outline:
@@ -85,12 +102,11 @@ def _as_asked(item: Shard | FileInfo, options: TokenOptions) -> Shard | FileInfo
     if item.is_outline:
         return item
     if name := _contradicted(file, options):
-        raise DataError(
-            f"{file.label} was indexed with another {name}. Leave that option out; or remove "
-            "tokenstream.json and run `tokenstream index` again."
-        )
-    if options.mask_field is None and not item.is_sequential:
-        return item._replace(pretokenized=replace(file, columns=file.columns[:1]))
+        raise indexed_otherwise(file, name)
+    if options.mask_field is None and file.columns[1:]:
+        # Masks take room in the index's blocks, so it would give another order than a scan does.
+        sums = StatedSums(str(item.index_file), item.entry["index"], item.entry.get("sums_at", 0))
+        return outline(replace(file, columns=file.columns[:1], stated_sums=sums), item)
     return item
 
 
@@ -101,7 +117,6 @@ def _contradicted(file: PretokenizedFile, options: TokenOptions) -> str | None:
     differs = {
         "dtype": options.dtype and np.dtype(options.dtype) != file.dtypes[0],
         "delimiter_id or delimiter_first": asked and asked != stored,
-        "mask_url": options.mask_urls and not masks,
         "field": options.field not in (None, ids.name),
         "mask_field": options.mask_field not in (None, MASK)
         and [mask.name for mask in masks] != [options.mask_field],
@@ -131,11 +146,17 @@ class _TokenLister(Lister):
         shards = super().choose(files)
         are_npy = all(names.is_npy_name(file.url) for file in shards)
         are_cached = any(names.is_megatron_cache(file.url) for file in shards)
+        tokens = [file for file in files if names.is_token_name(file.url)]
         if shards and not (are_npy and (are_cached or self._options.describes_arrays)):
+            doubts.warn_of_left_out(tokens, shards)
             return shards
         indexes = [file for file in files if names.is_index_name(file.url)]
-        if not (tokens := [file for file in files if names.is_token_name(file.url)]):
+        if not tokens:
             return shards or indexes
+        if not self._options.mask_urls:
+            doubts.warn_of_left_out(
+                [f for f in shards if not names.is_megatron_cache(f.url)], tokens
+            )
         by_name = {urls.name(file.url): file for file in files}
         if splits := by_name.get(names.SAVED_SPLITS):
             self._refuse_splits(urls.parent(splits.url))
@@ -144,13 +165,16 @@ class _TokenLister(Lister):
         tokens = [
             file
             for file in tokens
-            if not (urls.name(file.url).startswith("cache-") and urls.parent(file.url) in saved)
+            if not (names.is_map_cache(file.url) and urls.parent(file.url) in saved)
         ]
+        stated: list[FileInfo] = []
         for state in (file for file in files if urls.name(file.url) == names.SAVED_STATE):
             if listed := self._saved(folder := urls.parent(state.url)):
-                tokens = [file for file in tokens if urls.parent(file.url) != folder] + listed
+                tokens = [file for file in tokens if urls.parent(file.url) != folder]
+                stated += listed
         _refuse_both_stages(tokens)
-        return sorted(tokens + indexes)
+        _refuse_map_stages(tokens)
+        return sorted(tokens + stated + indexes)
 
     def folder(self, folder: str) -> Listing | None:
         try:
@@ -205,6 +229,22 @@ class _TokenLister(Lister):
             cause = f"{urls.redact(url)} is not valid JSON ({error})"
             raise DamagedError(f"{cause}. Restore it from a copy.") from None
         return value if isinstance(value, dict) else {}
+
+
+def _refuse_map_stages(files: Sequence[FileInfo]) -> None:
+    """In the cache of `load_dataset`, each `map` leaves another version of the same rows."""
+    stages: dict[str, tuple[str, FileInfo]] = {}
+    for file in (file for file in files if urls.name(file.url).endswith(".arrow")):
+        # With `num_proc`, one stage is cache-HASH_00000_of_00002.arrow and so on.
+        found = _MAP_STAGE.match(urls.name(file.url))
+        stage = found[0] if found else ""
+        first_stage, first = stages.setdefault(urls.parent(file.url), (stage, file))
+        if stage != first_stage:
+            raise DataError(
+                f"{urls.redact(first.url)} and {urls.name(file.url)} are stages in the cache of "
+                "`datasets`, and may hold the same rows. Save the data set that you mean with "
+                "save_to_disk, or give the files of one stage, as `dataset.cache_files` lists them."
+            )
 
 
 def _refuse_both_stages(files: Sequence[FileInfo]) -> None:

@@ -33,6 +33,14 @@ class TokenOptions(NamedTuple):
         return bool(self.dtype or self.delimiter or self.mask_urls)
 
 
+class StatedSums(NamedTuple):
+    """The checksums in a stored index."""
+
+    url: str
+    checksum: str  # of the whole index
+    offset: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class PretokenizedFile:
     """A file of tokens, with the partners that hold its boundaries and masks."""
@@ -48,6 +56,7 @@ class PretokenizedFile:
     delimiter: Delimiter | None = None
     unused: tuple[str, ...] = ()  # columns and partners that look as if they mattered
     wants_sums: bool = False  # whether its scan also takes checksums
+    stated_sums: StatedSums | None = None  # those that its scan takes over instead
 
     @property
     def url(self) -> str:

@@ -1,10 +1,11 @@
 """Which of the listed files are partners of others, and which masks go with which tokens."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 
 from tokenstream.catalog.listing import Shard
 from tokenstream.catalog.pretokenized import names
-from tokenstream.catalog.pretokenized.layout import TokenOptions
+from tokenstream.catalog.pretokenized.layout import PretokenizedFile, TokenOptions
 from tokenstream.errors import DataError, NotFoundError
 from tokenstream.formats.tokens.headers import is_megatron_index
 from tokenstream.storage import FileInfo, Storage, expand, urls
@@ -18,9 +19,11 @@ def without_partners(
     """An index that is given alone stands for its tokens."""
     listed, kept = {item.url for item in items}, []
     has_tokens = any(map(names.is_token_name, listed))
+    indexed = [item.pretokenized for item in items if isinstance(item, Shard)]
+    stated = {partner.url for file in indexed if file for partner in file.files[1:]}
     for item in items:
         owner = names.owner(item.url) if isinstance(item, FileInfo) else None
-        if owner in listed:
+        if owner in listed or (isinstance(item, FileInfo) and item.url in stated):
             continue
         if owner is None or not names.is_index_name(item.url):
             kept.append(item)
@@ -39,7 +42,7 @@ def without_partners(
 
 def _is_index(file: FileInfo, storage: Storage) -> bool:
     """Other things end in .idx too."""
-    if not urls.name(file.url).endswith(".idx"):
+    if not urls.name(file.url).lower().endswith(".idx"):
         return True
     return file.size >= 16 and is_megatron_index(storage.read_range(file.url, 0, 16))
 
@@ -49,6 +52,7 @@ def with_masks(
 ) -> list[tuple[Item, FileInfo | None]]:
     """The items that are no masks, each with its mask. They are paired by their order."""
     masks = [file for url in options.mask_urls for file in _files_at(storage, url)]
+    _refuse_other_masks(items, {mask.url for mask in masks})
     if not masks and (options.describes_arrays or any(map(_is_pretokenized, items))):
         masks = [i for i in items if isinstance(i, FileInfo) and names.is_mask_name(i.url)]
     taken = {mask.url for mask in masks}
@@ -61,6 +65,42 @@ def with_masks(
             f"{urls.redact(masks[0].url)}. Give one mask for each, in the same order."
         )
     return list(zip(tokens, masks, strict=True))
+
+
+def lacking_partners(files: Sequence[PretokenizedFile]) -> Iterator[tuple[NotFoundError, str]]:
+    """An error and a URL for each file that lacks a partner which its like in the folder have."""
+
+    def kind(file: PretokenizedFile) -> tuple[str, str]:
+        return urls.parent(file.url), os.path.splitext(urls.name(file.url))[1].lower()
+
+    with_ends = set(map(kind, (file for file in files if file.ends)))
+    with_loss = {kind(file) for file in files if file.format == "datatrove" and file.columns[1:]}
+    for file in files:
+        _, ending = own = kind(file)
+        if not file.tokens or file.format not in ("bare", "datatrove"):
+            continue
+        if own in with_ends and not (file.ends or file.delimiter):
+            lacked, option = names.INDEXES[ending], "give Source a delimiter_id"
+        elif own in with_loss and not file.columns[1:]:
+            lacked, option = ".ds.loss", "ignore all masks with mask_field=None"
+        else:
+            continue
+        cause = f"{file.label} has no {lacked} file, as others in its folder have"
+        yield NotFoundError(f"{cause}. Restore that from a copy, or {option}."), file.url
+
+
+def _refuse_other_masks(items: Sequence[Item], given: set[str]) -> None:
+    for item in items if given else ():
+        file = item.pretokenized if isinstance(item, Shard) else None
+        if file and not any(file.files[mask.file].url in given for mask in file.columns[1:]):
+            raise indexed_otherwise(file, "mask_url")
+
+
+def indexed_otherwise(file: PretokenizedFile, option: str) -> DataError:
+    return DataError(
+        f"{file.label} was indexed with another {option}. Leave that option out; or remove "
+        "tokenstream.json and run `tokenstream index` again."
+    )
 
 
 def _is_pretokenized(item: Item) -> bool:

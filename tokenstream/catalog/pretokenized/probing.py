@@ -1,5 +1,6 @@
 """A pretokenized file's kind, from its first bytes and its partners. Nothing is guessed."""
 
+import os
 import re
 from contextlib import closing
 from dataclasses import replace
@@ -22,6 +23,8 @@ from tokenstream.storage.cache import derived
 HEAD_SIZE = 16 << 10
 
 _TAIL_SIZE = 4 << 10
+# What lies beside tokens, such as README.md and nanoGPT's meta.pkl.
+_NOTES = re.compile(rb"[^\0-\x08\x0e-\x1a]+|\x80[\4\5]\x95.{4}\0{4}.*", re.DOTALL)
 _CSV_ROW = re.compile(rb"^\d+,(\d+),[^\n]*\s*\Z", re.MULTILINE)
 
 
@@ -53,6 +56,7 @@ class _Prober:
     def __init__(self, storage: Storage, file: FileInfo, options: TokenOptions) -> None:
         self._storage, self._file, self._options = storage, file, options
         self._name, self._label = urls.name(file.url), urls.redact(file.url)
+        self._ending = os.path.splitext(self._name)[1].lower()
         self.head = self._read(file, 0, HEAD_SIZE)
 
     def fingerprint(self) -> str:
@@ -67,19 +71,24 @@ class _Prober:
             return self._flat("llm.c", array)
         if index := self._partner(".bin", ".idx"):
             return self.megatron(index)
-        if self._name.endswith(".ds"):
+        if self._ending == ".ds":
             return self._datatrove()
         if array := headers.read_npy_header(head, label) if options.describes_arrays else None:
+            if array.dtype == "|b1":
+                raise DataError(f"{label} holds booleans, not token ids. Give a mask as mask_url.")
             return self._flat("npy", array)
         if head.startswith(npy.MAGIC) or tar.is_header(head[: tar.RECORD]):
             return None
         if spans := self._partner(".npy", ".csv.gz"):
             return self._dolma(spans)
-        is_bare = options.dtype and self._name.endswith((".bin", ".npy"))
+        is_bare = options.dtype and self._ending in (".bin", ".npy")
         if (format := headers.table_format(head)) and not is_bare:
             return self._table(format)
+        if self._ending in names.TABLE_ENDINGS and not compression.compression_of(head):
+            refuse_as_bare_ids(head, label)
+            raise restore(f"{label} does not begin as an Arrow or Parquet file does")
         if not options.describes_arrays and (
-            compression.compression_of(head) or not self._name.endswith(".bin")
+            compression.compression_of(head) or self._ending != ".bin"
         ):
             return None
         return self._flat("bare", self._bare_array())
@@ -133,11 +142,17 @@ class _Prober:
     def _bare_array(self) -> Array:
         refuse_as_bare_ids(self.head, self._label)
         if (dtype := self._options.dtype) is None:
-            partner = {"bin": ".idx", ".ds": ".ds.index", "npy": ".csv.gz"}.get(self._name[-3:])
+            partner = names.INDEXES.get(self._ending)
             missing = f" If its {partner} file is missing, restore that instead." if partner else ""
             raise DataError(
                 f"{self._label} does not say what type its ids have. Give it, with "
                 f"Source(..., dtype='uint16') or 'uint32', or with --dtype.{missing}"
+            )
+        is_named_as_ids = self._ending in names.INDEXES or np.dtype(dtype).itemsize == 1
+        if not is_named_as_ids and _NOTES.fullmatch(self.head):
+            raise DataError(
+                f"{self._label} is text or a pickle, not an array of token ids. Give a pattern "
+                "that leaves it out. If it is ids after all, end its name in .bin."
             )
         count, rest = divmod(self._file.size, np.dtype(dtype).itemsize)
         if rest:

@@ -8,7 +8,13 @@ import numpy as np
 import xxhash
 
 from tokenstream.catalog.pretokenized import boundaries, tables
-from tokenstream.catalog.pretokenized.layout import SUMMED_BYTES, PretokenizedFile, ReadRange
+from tokenstream.catalog.pretokenized.layout import (
+    SUMMED_BYTES,
+    PretokenizedFile,
+    ReadRange,
+    StatedSums,
+)
+from tokenstream.errors import DamagedError
 from tokenstream.formats import limits
 from tokenstream.formats.chunks import ChunkReader
 from tokenstream.formats.index.builder import encode_index
@@ -39,6 +45,12 @@ def scan_tokens(storage: Storage, file: PretokenizedFile) -> tuple[ShardEntry, b
     if file.wants_sums:
         more["sums_at"] = len(index)
         index += b"".join(stored_sums(storage, file, n) for n in range(len(file.files)))
+    elif file.stated_sums:
+        more["sums_at"] = len(index)
+        index += (sums := _taken_over(storage, file.stated_sums))
+        # A decoded file's runs are checked by what this scan has found, so that must be right.
+        if checksums is not None and stored_sums(storage, file, 0) != sums:
+            raise headers.restore(f"{file.label} does not match the checksums in its index")
     entry: Any = ShardEntry(
         name=urls.name(file.url),
         size=file.size,
@@ -73,6 +85,15 @@ def stored_sums(storage: Storage, file: PretokenizedFile, number: int) -> bytes:
     if stream.position != size:
         raise headers.restore(f"{urls.redact(url)} has {stream.position:,} of its {size:,} bytes")
     return sums.tobytes()
+
+
+def _taken_over(storage: Storage, sums: StatedSums) -> bytes:
+    if checksum(index := storage.read(sums.url)) != sums.checksum:
+        raise DamagedError(
+            f"The index {urls.redact(sums.url)} fails its checksum. Restore it from a copy, or "
+            "remove it and run `tokenstream index` again."
+        )
+    return index[sums.offset :]
 
 
 def uncached(storage: Storage, file: PretokenizedFile) -> ReadRange:
