@@ -27,3 +27,24 @@ def test_a_state_whose_lanes_are_passes_apart_is_refused_before_they_are_repacke
     notes["bookmarks"][1][6][0][2], saved["options"]["seq_len"] = 2, 65_536
     with pytest.raises(ts.StateError, match="not a state"):
         target.run(json.dumps(saved).encode())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda shard: shard.pop("sums_at"),
+        lambda shard: shard.update(sums_at=3),
+        lambda shard: shard["fields"].update(other=shard["fields"].pop("loss_mask")),
+        lambda shard: shard["pretokenized"]["columns"][1].__setitem__(4, 1 << 70),
+    ],
+)
+def test_a_pretokenized_files_wrong_entry_raises_only_our_errors(change, tmp_path):
+    target = importlib.import_module("fuzz.targets.manifest").Target(tmp_path)
+    manifest = json.loads(target.seeds()[2])
+    change(manifest["shards"][1])
+    try:
+        *_, (_, verified) = target.run(json.dumps(manifest).encode())
+    except ts.DamagedError as error:
+        assert "inconsistent" in str(error)
+    else:
+        assert verified.ok == ("sums_at" not in manifest["shards"][1])

@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from tokenstream.catalog.catalog import Run
-from tokenstream.catalog.containers.base import mismatch
+from tokenstream.catalog.containers.base import mismatch, table_label
 from tokenstream.catalog.listing import Shard, pretokenized_shard
 from tokenstream.catalog.pretokenized.documents import documents_of
 from tokenstream.catalog.pretokenized.layout import SUMMED_BYTES, PretokenizedFile
 from tokenstream.catalog.pretokenized.scanning import scan_tokens, stored_sums
 from tokenstream.catalog.runs import RunReader
 from tokenstream.errors import DamagedError, NotFoundError
+from tokenstream.formats.index.table import inconsistent
 from tokenstream.storage import Storage, urls
 
 
@@ -19,7 +20,7 @@ def audit_tokens(storage: Storage, shard: Shard, *, checksums_only: bool) -> int
     """Returns its number of documents."""
     assert shard.pretokenized
     file = shard.pretokenized
-    if file.stated_sums or not shard.is_outline:
+    if "sums_at" in shard.entry:
         _compare_sums(storage, shard, file)
         if checksums_only and not shard.is_outline:
             return sum(shard.entry["runs"]["samples"])
@@ -40,7 +41,10 @@ def audit_tokens(storage: Storage, shard: Shard, *, checksums_only: bool) -> int
 
 
 def _compare_sums(storage: Storage, shard: Shard, file: PretokenizedFile) -> None:
-    stated = np.frombuffer(RunReader(storage).index_file(shard)[shard.entry["sums_at"] :], "<u8")
+    stored = RunReader(storage).index_file(shard)[shard.entry["sums_at"] :]
+    if len(stored) != 8 * file.sums_before(len(file.files)):
+        raise inconsistent(table_label(shard), "its checksums do not fit the files")
+    stated = np.frombuffer(stored, "<u8")
     for number, (url, size, _) in enumerate(file.files):
         label = urls.redact(url)
         if (found := storage.stat(url)) is None:
@@ -53,5 +57,5 @@ def _compare_sums(storage: Storage, shard: Shard, file: PretokenizedFile) -> Non
         sums = np.frombuffer(stored_sums(storage, file, number), "<u8")
         own = stated[file.sums_before(number) :][: len(sums)]
         if not np.array_equal(sums, own):
-            start = int((sums[: len(own)] != own).argmax()) * SUMMED_BYTES if len(own) else 0
+            start = int((sums != own).argmax()) * SUMMED_BYTES
             raise mismatch(label, start, min(size, start + SUMMED_BYTES))

@@ -137,9 +137,13 @@ def _check_pretokenized(shard: Any) -> None:
         and files[0][:2] == [shard["name"], shard["size"]]
         and 0 <= stated["ends"] < len(files)
         and all(DTYPE.fullmatch(dtype) and dtype != "bf16" for _, _, dtype, _, _ in columns)
-        and all(0 <= file < len(files) and offset >= 0 for _, _, _, file, offset in columns)
+        and all(0 <= file < len(files) and 0 <= at <= files[file][1] for *_, file, at in columns)
         and columns[0][2][1] in "iu"
-        and stated["tokens"] <= shard["size"],
+        and stated["tokens"] <= shard["size"]
+        and stated["documents"] <= files[stated["ends"]][1]
+        and stated["sequences"] <= max(size for _, size, _ in files)
+        and shard.get("head", 0) <= stated["tokens"]
+        and 0 <= (stated["delimiter"] or [0])[0] < 1 << 62,
         "its pretokenized file is not described as it should be",
     )
     for name, size, _ in files:
@@ -147,8 +151,9 @@ def _check_pretokenized(shard: Any) -> None:
         need(0 <= size < 1 << 63, "a size is impossible")
     firsts = [run for run, _, _ in restarts]
     need(firsts == sorted(firsts) and firsts[:1] in ([], [0]), "its restarts are out of order")
-    summary = shard["fields"].get(columns[0][0])
-    need(type(summary) is dict and not shard["runs"]["table_at"], "its tokens are not a field")
+    fields = {columns[0][0], *(["loss_mask"] if columns[1:] else [])}
+    need(shard["fields"].keys() == fields, "its fields are not its columns")
+    need(not shard["runs"]["table_at"], "its runs cannot hold tables")
 
 
 def _are_rows(rows: Any, *types: type) -> bool:
