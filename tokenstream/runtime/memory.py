@@ -79,6 +79,9 @@ def release(array: NDArray[Any], start: int, stop: int) -> None:
         low = -(-(slab.start + start * array.strides[0]) // mmap.PAGESIZE) * mmap.PAGESIZE
         high = (slab.start + stop * array.strides[0]) // mmap.PAGESIZE * mmap.PAGESIZE
         if low < high:
+            end = -(-(slab.start + array.nbytes) // mmap.PAGESIZE) * mmap.PAGESIZE
+            if slab.is_whole and end < len(slab):  # No other array will use the room after it.
+                slab.madvise(mmap.MADV_DONTNEED, end, len(slab) - end)
             slab.is_whole = False
             slab.madvise(mmap.MADV_DONTNEED, low, high - low)
 

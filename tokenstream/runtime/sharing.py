@@ -15,7 +15,7 @@ class SharedValues(Generic[T]):
     """Keeps the last used values up to a total `size_of`, and any that somebody still holds."""
 
     def __init__(self, room: int = 0, size_of: Callable[[T], int] = lambda value: 1) -> None:
-        self._room = room
+        self.room = room
         self._size_of = size_of
         self._lock = threading.Lock()
         self._alive: WeakValueDictionary[Hashable, T] = WeakValueDictionary()
@@ -50,8 +50,8 @@ class SharedValues(Generic[T]):
     def _keep(self, key: Hashable, value: T) -> None:
         if key in self._kept:
             self._kept.move_to_end(key)
-        elif self._room:
+        elif self.room:
             self._kept[key] = value, self._size_of(value)
             self._size += self._kept[key][1]
-            while self._size > self._room and len(self._kept) > 1:
+            while self._size > self.room and len(self._kept) > 1:
                 self._size -= self._kept.popitem(last=False)[1][1]

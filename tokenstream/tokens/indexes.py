@@ -20,6 +20,7 @@ from tokenstream.tokens.documents import find_documents, first_documents, kept_s
 from tokenstream.tokens.source import TokenSource
 
 _BYTES_KEPT = 96 << 20
+_BYTES_KEPT_BRIEFLY = 12 << 20
 _FILTERED_SAMPLES_KEPT = 32 << 20
 # For each document, beside its table: for a field, and where its members are decoded one by one.
 _FIELD_BYTES = 20
@@ -111,6 +112,10 @@ class RunIndexes:
         self._runs = SharedValues[IndexedRun](_BYTES_KEPT, lambda run: run.size)
         # Filtering takes Python for each sample, so its result outlives the decoded table.
         self._kept_samples = SharedValues[NDArray[np.bool_]](_FILTERED_SAMPLES_KEPT, len)
+
+    def keep_briefly(self) -> None:
+        """For so many lanes that each one's table would be gone before its next turn anyway."""
+        self._runs.room = _BYTES_KEPT_BRIEFLY
 
     def reader(self, source: TokenSource) -> RunReader:
         if (key := id(source.storage)) not in self._readers:

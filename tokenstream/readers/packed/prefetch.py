@@ -29,9 +29,11 @@ _REMOTE_THREADS_FOR_SMALL_WINDOWS = 32
 _REMOTE_REQUESTS = 16
 _SMALL_WINDOW = 2 << 20
 
-_BYTES_AHEAD = 54 << 20  # over all lanes
+_LOCAL_BYTES_AHEAD = 12 << 20  # over all lanes
+_REMOTE_BYTES_AHEAD = 54 << 20
 _MOST_WINDOWS_AHEAD = 4  # of one lane
 _MANY_BYTES_HELD = 400 << 20  # From here on, a lane lets go of what it has delivered.
+_MANY_LANES = 1600  # They need more tables than are kept.
 _ROWS_DEALT_AT_ONCE = 2048
 
 
@@ -136,6 +138,8 @@ class Prefetcher:
                     self._lanes[number] = _Lane(
                         self._stops(number, start), source, self._buffers, self._phase.seq_len
                     )
+            if len(self._lanes) > _MANY_LANES and self._bytes_held > _MANY_BYTES_HELD:
+                self._buffers.indexes.keep_briefly()
         return list(zip(map(self._lanes.__getitem__, numbers), starts, strict=True))[::-1]
 
     def _stops(self, number: int, start: int) -> Iterator[Stop]:
@@ -183,8 +187,9 @@ class _Lane:
 
     def slices(self, start: int, stop: int, bytes_held: int) -> list[BufferSlice]:
         """`bytes_held` is about what all the open lanes hold, a window each."""
-        ahead = _BYTES_AHEAD / bytes_held  # in windows
-        part = min(0.5, ahead) if self._source.is_wide else 0.5
+        is_remote = self._source.is_remote
+        ahead = (_REMOTE_BYTES_AHEAD if is_remote else _LOCAL_BYTES_AHEAD) / bytes_held  # windows
+        part = 0.5 if is_remote and not self._source.is_wide else min(0.5, ahead)
         notice = max(self._seq_len, int(part * self._window_tokens))
         self._queue.needed_from = start
         slices = []
@@ -210,8 +215,8 @@ class _Lane:
         return slices
 
     def _release(self, current: _Loaded, delivered: int) -> None:
-        """A quarter of a window at a time, so that on average a lane holds five eighths."""
-        step, released = self._window_tokens // 4, max(self._released, current.start)
+        """A sixth of a window at a time, so that on average a lane holds little over half."""
+        step, released = self._window_tokens // 6, max(self._released, current.start)
         if delivered - released >= step:
             own = (current.buffer, released - current.origin, delivered - current.origin)
             self._buffers.delivered.append(own)
