@@ -29,6 +29,15 @@ def test_a_state_whose_lanes_are_passes_apart_is_refused_before_they_are_repacke
         target.run(json.dumps(saved).encode())
 
 
+def test_a_state_whose_source_has_other_lanes_than_its_stream_is_refused(tmp_path):
+    target = importlib.import_module("fuzz.targets.state").Target(tmp_path)
+    saved = json.loads(target.seeds()[1])
+    notes = saved["options"]["shuffle"]["notes"]
+    notes["weights"], notes["bookmarks"][1][2], saved["sources"] = [1 << 62], 1, ""
+    with pytest.raises(ts.StateError, match="not a state"):
+        target.run(json.dumps(saved).encode())
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -14,7 +14,7 @@ from tokenstream.catalog.snapshots import Snapshot
 from tokenstream.plan.allocation import allocate_lanes
 from tokenstream.plan.bookmark import Bookmark
 from tokenstream.plan.mixing import Mixer
-from tokenstream.plan.position import LARGEST_COUNT, brief
+from tokenstream.plan.position import LARGEST_COUNT, brief, not_a_state
 from tokenstream.plan.windows import Integers
 from tokenstream.readers.packed.options import PackedOptions, PhasePlan
 from tokenstream.tokens.exclusion import excluded_keys
@@ -105,6 +105,8 @@ class Phase:
         unused = 1 + max((bookmark.seed[1] for bookmark in shelf.bookmarks), default=-1)
         for (number, source), count in zip(planned.items(), counts, strict=True):
             if known := own[number]:
+                if lanes % known.lanes or (sources.order == 1 and known.lanes != lanes):
+                    raise not_a_state(known.to_list())
                 indexes = RunIndexes(skips=sources.options.policy.skips)
                 bookmark = Route(source, known, indexes).go_on_with(source)
             else:
