@@ -43,6 +43,7 @@ def test_a_state_whose_source_has_other_lanes_than_its_stream_is_refused(tmp_pat
     [
         lambda shard: shard.pop("sums_at"),
         lambda shard: shard.update(sums_at=3),
+        lambda shard: shard["pretokenized"]["files"][2].__setitem__(1, 0),
         lambda shard: shard["fields"].update(other=shard["fields"].pop("loss_mask")),
         lambda shard: shard["pretokenized"]["columns"][1].__setitem__(4, 1 << 70),
     ],

@@ -1,11 +1,15 @@
 """Buffers and batches come from pools, which only arrays of a real size do."""
 
+import threading
+import time
+
 import numpy as np
 import pytest
 import torch
 
 import tokenstream as ts
 from tokenstream.plan import strata
+from tokenstream.readers.packed import assembly, prefetch
 from tokenstream.runtime import memory
 from tokenstream.tokens import source
 
@@ -48,3 +52,22 @@ def test_a_kept_batch_never_changes_and_no_old_value_shows(corpus, monkeypatch, 
     assert len(addresses) < len(expected) / 2
     for view, values in kept:
         np.testing.assert_array_equal(view, values)
+
+
+def test_batches_that_a_thread_fills_ahead_are_the_same(corpus, monkeypatch):
+    monkeypatch.setattr(strata, "WINDOW_SIZE", 1 << 20)
+    monkeypatch.setattr(prefetch, "_MANY_BYTES_HELD", 0)  # Buffers are released on the way.
+    options = {"order": 2, "packing": "concat", "extras": ["weight"], "lanes": 2}
+    data = ts.PackedDataset(corpus, seq_len=1024, batch_size=16, **options)
+    expected = [tensors(batch) for batch in data]
+    fill, fillers = assembly._Group.fill, set()
+
+    def noted(group):
+        fillers.add(threading.current_thread().name)
+        fill(group)
+
+    monkeypatch.setattr(assembly._Group, "fill", noted)
+    for batch, same in zip(data, expected, strict=True):
+        assert all(map(torch.equal, tensors(batch), same))
+        time.sleep(2 * assembly._BUSY_SECONDS)
+    assert "tokenstream-fill" in fillers

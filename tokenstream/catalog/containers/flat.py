@@ -118,10 +118,12 @@ class Flat(Container):
         if start == stop:
             return b""
         file = pretokenized(shard).files[number]
+        if not 0 <= start < stop <= file.size:
+            raise inconsistent(table_label(shard), f"a block lies outside {urls.name(file.url)}")
         low, high, check = start, stop, None
         if "sums_at" in shard.entry:
             low = start // SUMMED_BYTES * SUMMED_BYTES
-            high = max(stop, min(-(-stop // SUMMED_BYTES) * SUMMED_BYTES, file.size))
+            high = min(-(-stop // SUMMED_BYTES) * SUMMED_BYTES, file.size)
             check = partial(self._check, shard, number, low)
         content = ""
         if not urls.is_local(file.url):

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections import deque
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -25,6 +25,9 @@ from tokenstream.tokens.source import TokenSource
 _CELLS_AT_ONCE = 3 << 18  # of int64
 _MOST_AT_ONCE = 8
 _MOST_CELLS_AHEAD = 1 << 22  # A larger batch is made only when it is asked for.
+_BUSY_SECONDS = 0.001  # for each batch
+
+_Take = Callable[[int], list[BufferSlice]]
 
 
 class Made(NamedTuple):
@@ -33,13 +36,12 @@ class Made(NamedTuple):
 
 
 class _Group:
-    """Batches that one call of the kernel fills: on another thread, or on the caller's if that
-    comes first.
-    """
+    """Batches that one call of the kernel fills, on whichever thread comes first."""
 
     def __init__(self, seq_len: int, pad_id: int) -> None:
         self.batches: list[tuple[list[BufferSlice], Integers]] = []
         self.spent: list[BufferSlice] = []  # what no later batch needs
+        self.failure: Exception | None = None  # It belongs to the step after these.
         self._options = seq_len, pad_id
         self._claim = threading.Lock()
         self._totals = Promise[list[Totals]]()
@@ -57,7 +59,11 @@ class _Group:
 
 
 class Assembler:
-    """Takes one batch's rows at each step, up to two groups ahead, so that steps cost alike."""
+    """Makes several batches at a time, since each one's arrays push Python out of the cache.
+
+    While the caller is busy with one group, a thread fills the next. A caller that only waits
+    fills its own, which is quicker than a hand-over.
+    """
 
     def __init__(
         self, batch_size: int, sources: Sequence[TokenSource], options: PackedOptions
@@ -70,48 +76,46 @@ class Assembler:
         self._shape = (2 * (self._stacked or 1) + 1, batch_size, self._seq_len)
         self._pool = Pool()
 
-    def batches(
-        self, take: Callable[[int], list[BufferSlice]], steps: int, buffers: Buffers
-    ) -> Iterator[Made]:
+    def batches(self, take: _Take, steps: int, buffers: Buffers) -> Iterator[Made]:
         cells = math.prod(self._shape)
-        size = min(_MOST_AT_ONCE, max(1, _CELLS_AT_ONCE // cells))
-        most_ahead = 2 * size if cells <= _MOST_CELLS_AHEAD else 0
-        groups: deque[_Group] = deque()
-        filling: _Group | None = None
-        ready: Iterator[Made] = iter(())
-        taken, failure = 0, None
-        for step in range(steps):
-            # The first batch waits for no other's windows.
-            while not failure and taken < min(steps, step + 1 + min(step, most_ahead)):
-                try:
-                    slices = take(self._rows)
-                except Exception as error:
-                    failure = error  # It belongs to its own step.
-                    break
-                if filling is None:
-                    groups.append(filling := _Group(self._seq_len, self._pad_id))
-                filling.batches.append((slices, self._pool.empty(self._shape, np.int64)))
-                filling.spent += buffers.take_delivered()
-                taken += 1
-                if len(filling.batches) == size:
-                    if len(groups) > 1 or taken > step + size:
-                        buffers.assembly_thread.start(filling.fill)
-                    filling = None
-            if failure and step == taken:
+        most = min(_MOST_AT_ONCE, max(1, _CELLS_AT_ONCE // cells))
+        group, works_ahead = self._group(take, min(1, steps), buffers), False  # The first is alone.
+        while True:
+            made, failure, ahead = self._finish(group), group.failure, None
+            steps -= len(made)
+            size = min(steps, most, 2 * len(made))
+            if works_ahead and size and not failure:
+                ahead = self._group(take, size, buffers)
+                buffers.assembly_thread.start(ahead.fill)
+            left = time.monotonic()
+            yield from made
+            is_busy = time.monotonic() - left > len(made) * _BUSY_SECONDS
+            if failure:
                 raise failure
-            if (made := next(ready, None)) is None:
-                filling = None if groups[0] is filling else filling
-                made = next(ready := self._finish(groups.popleft()))
-            yield made
+            if not steps:
+                return
+            works_ahead = is_busy and cells <= _MOST_CELLS_AHEAD
+            group = ahead or self._group(take, size, buffers)
 
-    def _finish(self, group: _Group) -> Iterator[Made]:
-        for edges, longest, targets, paddings in group.totals():
-            slices, out = group.batches.pop(0)
-            batch = self._batch(slices, out, edges, longest, targets)
-            while group.spent and not group.batches:
-                buffer, start, stop = group.spent.pop()
-                buffer.release(start, stop)
-            yield Made(batch, self._counts(slices, paddings))
+    def _group(self, take: _Take, size: int, buffers: Buffers) -> _Group:
+        group = _Group(self._seq_len, self._pad_id)
+        try:
+            for _ in range(size):
+                group.batches.append((take(self._rows), self._pool.empty(self._shape, np.int64)))
+        except Exception as error:
+            group.failure = error
+        group.spent = buffers.take_delivered()
+        return group
+
+    def _finish(self, group: _Group) -> list[Made]:
+        made = [
+            Made(self._batch(slices, out, *totals[:3]), self._counts(slices, totals[3]))
+            for (slices, out), totals in zip(group.batches, group.totals(), strict=True)
+        ]
+        for buffer, start, stop in group.spent:
+            buffer.release(start, stop)
+        group.batches, group.spent = [], []
+        return made
 
     def _batch(
         self,

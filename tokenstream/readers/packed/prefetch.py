@@ -29,7 +29,7 @@ _REMOTE_THREADS_FOR_SMALL_WINDOWS = 32
 _REMOTE_REQUESTS = 16
 _SMALL_WINDOW = 2 << 20
 
-_LOCAL_BYTES_AHEAD = 12 << 20  # over all lanes
+_LOCAL_BYTES_AHEAD = 16 << 20  # over all lanes
 _REMOTE_BYTES_AHEAD = 54 << 20
 _MOST_WINDOWS_AHEAD = 4  # of one lane
 _MANY_BYTES_HELD = 400 << 20  # From here on, a lane lets go of what it has delivered.
@@ -189,7 +189,7 @@ class _Lane:
         """`bytes_held` is about what all the open lanes hold, a window each."""
         is_remote = self._source.is_remote
         ahead = (_REMOTE_BYTES_AHEAD if is_remote else _LOCAL_BYTES_AHEAD) / bytes_held  # windows
-        part = 0.5 if is_remote and not self._source.is_wide else min(0.5, ahead)
+        part = min(0.5, ahead) if self._source.is_wide else 0.5
         notice = max(self._seq_len, int(part * self._window_tokens))
         self._queue.needed_from = start
         slices = []
