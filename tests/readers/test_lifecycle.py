@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import gzip
 import json
 import multiprocessing
 import os
@@ -18,7 +19,7 @@ import psutil
 import pytest
 
 import tokenstream as ts
-from tests.support import audio_sets
+from tests.support import audio_sets, layouts, pretokenized
 from tests.support.streams import stream, write
 
 
@@ -69,6 +70,52 @@ def test_two_hundred_early_breaks_stay_flat(url, workers):
     loader = ts.DataLoader(ts.PackedDataset(url, seq_len=4096, batch_size=1, lanes=2), **workers)
     assert_flat(lambda: next(iter(loader)), times=200)
     assert loader.rows == 250
+
+
+def pretokenized_set(writer, folder):
+    written = writer(folder, pretokenized.documents())
+    return ts.PackedDataset(written.source(), seq_len=64)
+
+
+def gzipped_set(folder):
+    layouts.put(folder / "a.tar.gz", gzip.compress(layouts.token_tar(layouts.make_documents(40))))
+    return ts.PackedDataset(folder, seq_len=64)
+
+
+def audio_set(folder):
+    audio_sets.nemo_set(folder)
+    return ts.AudioDataset(folder, batch_seconds=2)
+
+
+DATA_SETS = {
+    "order 1": lambda url, _: ts.PackedDataset(url, seq_len=4096, order=1),
+    "order 2": lambda url, _: ts.PackedDataset(url, seq_len=4096, order=2),
+    "best_fit": lambda url, _: ts.PackedDataset(url, seq_len=4096, packing="best_fit"),
+    "samples": lambda url, _: ts.SampleDataset(url),
+    "gzip": lambda _, folder: gzipped_set(folder),
+    "flat": lambda _, folder: pretokenized_set(pretokenized.nanogpt, folder),
+    "arrow": lambda _, folder: pretokenized_set(pretokenized.padded_arrow, folder),
+    "parquet": lambda _, folder: pretokenized_set(pretokenized.parquet, folder),
+    "audio": lambda _, folder: audio_set(folder),
+}
+
+
+@pytest.mark.parametrize("kind", DATA_SETS)
+def test_a_pass_frees_its_memory_without_the_cycle_collector(url, tmp_path, kind):
+    """Large runs turn the collector off, since its pauses hold up all ranks."""
+    loader = ts.DataLoader(DATA_SETS[kind](url, tmp_path))
+    assert sum(1 for _ in loader) > 1
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        sum(1 for _ in loader)
+        next(iter(loader))
+        gc.collect()
+        left = {type(each) for each in gc.garbage}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not {each for each in left if each.__module__.startswith("tokenstream")}
 
 
 def test_a_break_and_the_last_batch_each_end_the_threads(url):

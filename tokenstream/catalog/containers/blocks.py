@@ -25,22 +25,30 @@ class _Plain:
     data: memoryview
 
 
-class BlockReader:
-    """For shards that are not sequential. Safe to share between threads."""
+class HugeBlocks(SharedValues[_Plain]):
+    """A huge block without slices is decoded whole, and many windows need a part of it."""
 
-    def __init__(self, storage: Storage, container: MemberContainer, *, salvage: bool) -> None:
+    def __init__(self) -> None:
+        super().__init__(_HUGE_BYTES_KEPT, lambda plain: len(plain.data))
+
+
+class BlockReader:
+    """For shards that are not sequential."""
+
+    def __init__(
+        self, storage: Storage, container: MemberContainer, huge: HugeBlocks, *, salvage: bool
+    ) -> None:
         self._storage = storage
         self._container = container
         self.salvages = salvage
         self._largest_block = limits.BLOCK.value()
-        # A huge block without slices is decoded whole, and many windows need a part of it.
-        self._huge = SharedValues[_Plain](_HUGE_BYTES_KEPT, lambda plain: len(plain.data))
+        self._huge = huge
 
     def huge(self, run: Run, table: RunTable, frame: StoredRange) -> memoryview:
         def make() -> _Plain:
             return _Plain(*self.read(run, table, [frame]))
 
-        return self._huge.get((run.shard.url, run.number, frame.offset), make).data
+        return self._huge.get((run.shard.url, run.number, frame.offset, self.salvages), make).data
 
     def read(
         self,

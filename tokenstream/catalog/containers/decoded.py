@@ -22,7 +22,7 @@ class Decoded(Container):
 
     def __init__(self, storage: Storage) -> None:
         super().__init__(storage)
-        self._runs = RunsInOrder(storage, self._plain_bytes)
+        self._runs = RunsInOrder(storage, partial(_plain_bytes, storage))
 
     def parse_table(self, run: Run, data: bytes | memoryview) -> RunTable:
         file, label = pretokenized(run.shard), table_label(run.shard)
@@ -45,7 +45,8 @@ class Decoded(Container):
 
         return FlatRun(run.shard, found, {}, read, are_combined=True)
 
-    def _plain_bytes(self, run: Run) -> Iterator[bytes]:
-        restarts = {first: rest for first, *rest in run.shard.entry.get("restarts", [])}
-        group, row = restarts.get(run.number, (0, 0))
-        return tables.plain_bytes(self._storage, pretokenized(run.shard), group, row)
+
+def _plain_bytes(storage: Storage, run: Run) -> Iterator[bytes]:
+    restarts = {first: rest for first, *rest in run.shard.entry.get("restarts", [])}
+    group, row = restarts.get(run.number, (0, 0))
+    return tables.plain_bytes(storage, pretokenized(run.shard), group, row)

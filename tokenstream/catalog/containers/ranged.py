@@ -2,7 +2,7 @@
 
 from tokenstream.catalog.catalog import Run
 from tokenstream.catalog.containers.base import FetchedRun
-from tokenstream.catalog.containers.blocks import BlockReader, PartlyFetchedRun
+from tokenstream.catalog.containers.blocks import BlockReader, HugeBlocks, PartlyFetchedRun
 from tokenstream.catalog.containers.members import Check, Extent, MemberContainer
 from tokenstream.formats import compression, limits
 from tokenstream.formats.index.table import RunTable
@@ -18,14 +18,13 @@ class Ranged(MemberContainer):
     def __init__(self, storage: Storage) -> None:
         super().__init__(storage)
         self._pool = Pool()
-        self._block_readers = {
-            salvage: BlockReader(storage, self, salvage=salvage) for salvage in (False, True)
-        }
+        self._huge = HugeBlocks()
 
     def fetch_part(
         self, run: Run, table: RunTable, blocks: range, around: range, *, salvage: bool
     ) -> FetchedRun:
-        fetched = PartlyFetchedRun(run, table, self._block_readers[salvage])
+        reader = BlockReader(self._storage, self, self._huge, salvage=salvage)
+        fetched = PartlyFetchedRun(run, table, reader)
         if blocks:
             fetched.prefetch(blocks, around)
         return fetched
