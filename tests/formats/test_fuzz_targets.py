@@ -58,3 +58,10 @@ def test_a_pretokenized_files_wrong_entry_raises_only_our_errors(change, tmp_pat
         assert "inconsistent" in str(error)
     else:
         assert verified.ok == ("sums_at" not in manifest["shards"][1])
+
+
+@pytest.mark.parametrize("start", [b"MMIDIDX", b"TSINDEX", b"\x89HDF", b".git/annex/"])
+def test_a_bare_file_with_part_of_another_kinds_signature_is_refused_by_name(start, tmp_path):
+    (tmp_path / "a.bin").write_bytes(start.ljust(64, b"\x01"))
+    with pytest.raises(ts.DamagedError, match=r"a\.bin is .* not an array of token ids"):
+        ts.PackedDataset(ts.Source(tmp_path / "a.bin", dtype="uint16"), seq_len=8)

@@ -77,6 +77,7 @@ def refuse_other_kind(head: bytes, label: str) -> None:
 def refuse_as_bare_ids(head: bytes, label: str) -> None:
     """Raise if a file that starts with `head` is plainly not an array with no header."""
     if _SURELY_NO_IDS.match(head):
-        kind, remedy = next((k, r) for start, k, r in _KINDS if re.match(start, head, re.DOTALL))
+        known = ((k, r) for start, k, r in _KINDS if re.match(start, head, re.DOTALL))
+        kind, remedy = next(known, ("a file of another kind", "Check the URL, or restore it."))
         kind = kind.replace("compressed twice", "compressed")
         raise damaged(f"{label} is {kind}, not an array of token ids", remedy)
